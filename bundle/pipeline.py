@@ -1,0 +1,168 @@
+"""The pipeline file."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from thinwire.bundle import feature_spec
+from thinwire.bundle.feature_spec import FeatureSpec, parse_features
+from thinwire.bundle.keys import Keys, format_duration
+from thinwire.bundle.recording_spec import RecordingSpec, parse_recording
+from thinwire.operators.errors import suggest
+
+SECOND_NS = 10**9
+MIN_STEP_NS = 100_000
+MAX_DEVICES = 4096
+MAX_DEPTH = 32
+MAX_FRAME_TICKS = 4096
+MAX_KEEPALIVE_S = 65_535
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
+_NAME_RULE = "expected up to 64 letters, digits, _ or -, starting with a letter or digit"
+
+
+@dataclass(frozen=True, slots=True)
+class Device:
+    """A `[devices.NAME]` table."""
+
+    name: str
+    channels: tuple[str, ...]
+    """Names or globs."""
+    parent: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Pipeline:
+    """A validated pipeline file."""
+
+    name: str
+    step_ns: int
+    max_delay_ns: int
+    wait_ns: int
+    lateness_ns: int
+    heartbeat_ticks: int
+    """In hops. Zero unless devices send on change."""
+    keepalive_s: int
+    recording: RecordingSpec
+    features: FeatureSpec
+    devices: dict[str, Device]
+    source: Mapping[str, Any] = field(repr=False)
+    """The file as written, which is what a bundle stores."""
+    origin: str
+    """Where it came from, for messages."""
+
+    @property
+    def hop_ns(self) -> int:
+        """The time between predictions, and so the unit of the ticks in frames."""
+        return self.step_ns * self.features.hop_ticks
+
+    @property
+    def frame_ticks(self) -> int:
+        """How many partials fill a frame."""
+        return min(max(self.max_delay_ns // self.hop_ns, 1), MAX_FRAME_TICKS)
+
+    def children(self, parent: str | None) -> list[str]:
+        """The nodes that send to `parent`, or to the cloud for None, in pipeline order."""
+        return [name for name, device in self.devices.items() if device.parent == parent]
+
+    def ancestors(self, node: str) -> list[str]:
+        """The gateways between a node and the cloud, nearest first."""
+        parent = self.devices[node].parent
+        return [] if parent is None else [parent, *self.ancestors(parent)]
+
+
+PipelineLike: TypeAlias = Pipeline | Mapping[str, Any] | str | PathLike[str]
+
+
+def load_pipeline(source: PipelineLike, origin: str = "pipeline") -> Pipeline:
+    """Validate a pipeline, given as a path or as the tables that its file would hold."""
+    if isinstance(source, Pipeline):
+        return source
+    top = Keys(source, origin) if isinstance(source, Mapping) else Keys.read(Path(source))
+    top.allow(
+        *("name", "step", "max_delay", "wait", "lateness", "send", "heartbeat", "keepalive"),
+        *("recording", "devices", *feature_spec.TOP_KEYS),
+    )
+    top.require("name", '"activity"')
+    top.require("step", '"1s"')
+    name = top.get("name", str) or ""
+    if not _NAME.fullmatch(name):
+        raise top.error("name", f'{_NAME_RULE}, since it names topics; got "{name}".')
+    step_ns = top.duration_ns("step")
+    if step_ns < MIN_STEP_NS:
+        raise top.error("step", f'expected at least "{format_duration(MIN_STEP_NS)}".')
+
+    devices = _parse_devices(top)
+    features = parse_features(top, step_ns)
+    hop_ns = step_ns * features.hop_ticks
+    max_delay_ns = top.duration_ns("max_delay", SECOND_NS)
+    heartbeat_ticks = _parse_heartbeat(top, hop_ns)
+    # Receipts already show whether a link is alive, so no ping need fall between two frames.
+    quiet_ns = max(max_delay_ns, hop_ns, heartbeat_ticks * hop_ns)
+    keepalive_s = top.duration_ns("keepalive", quiet_ns + 60 * SECOND_NS) // SECOND_NS
+    if keepalive_s < 5:
+        raise top.error("keepalive", 'expected at least "5s".')
+    return Pipeline(
+        name=name,
+        step_ns=step_ns,
+        max_delay_ns=max_delay_ns,
+        wait_ns=top.duration_ns("wait", max_delay_ns + 3 * SECOND_NS),
+        lateness_ns=top.duration_ns("lateness", SECOND_NS),
+        heartbeat_ticks=heartbeat_ticks,
+        keepalive_s=min(keepalive_s, MAX_KEEPALIVE_S),
+        recording=parse_recording(top.table("recording")),
+        features=features,
+        devices=devices,
+        source=top.values,
+        origin=top.origin,
+    )
+
+
+def _parse_heartbeat(top: Keys, hop_ns: int) -> int:
+    if top.choice("send", ("always", "on_change"), "always") == "always":
+        if "heartbeat" in top.values:
+            raise top.error("heartbeat", 'applies only with send = "on_change". Add that.')
+        return 0
+    ticks = top.duration_ns("heartbeat", 60 * hop_ns) // hop_ns
+    if not 1 <= ticks <= MAX_FRAME_TICKS:
+        longest = format_duration(MAX_FRAME_TICKS * hop_ns)
+        raise top.error("heartbeat", f'expected from "{format_duration(hop_ns)}" to "{longest}".')
+    return ticks
+
+
+def _parse_devices(top: Keys) -> dict[str, Device]:
+    tables = top.table("devices")
+    if not tables.values:
+        raise top.error("devices", 'missing. Add a table such as [devices.a] channels = ["a_*"].')
+    if len(tables.values) > MAX_DEVICES:
+        raise top.error("devices", f"expected at most {MAX_DEVICES}, got {len(tables.values)}.")
+    devices = {}
+    for name in tables.values:
+        if not _NAME.fullmatch(name):
+            raise tables.error(name, f"{_NAME_RULE}, since it is part of a topic.")
+        keys = tables.table(name)
+        keys.allow("channels", "parent", *feature_spec.DEVICE_KEYS)
+        devices[name] = Device(name, keys.texts("channels"), keys.get("parent", str))
+
+    parents = {device.parent for device in devices.values()}
+    for name, device in devices.items():
+        keys = tables.table(name)
+        if not device.channels and name not in parents:
+            raise keys.error("channels", f'missing. Add it, as in channels = ["{name}_*"].')
+        if device.parent is not None and device.parent not in devices:
+            hint = suggest(device.parent, devices) or f" Add a [devices.{device.parent}] table."
+            raise keys.error("parent", f'there is no device "{device.parent}".{hint}')
+    for name in devices:
+        path = [name]
+        while (parent := devices[path[-1]].parent) is not None:
+            if parent in path or len(path) == MAX_DEPTH:
+                raise tables.table(name).error(
+                    "parent",
+                    f"{' -> '.join([*path, parent])} does not reach the cloud within {MAX_DEPTH} "
+                    "links. Leave out the parent of the top gateway.",
+                )
+            path.append(parent)
+    return devices

@@ -1,0 +1,1 @@
+"""A node's input and output: reading sources, the outbox and the MQTT uplink."""

@@ -1,0 +1,1 @@
+"""Bytewax dataflows, the bridge and the Kafka connectors."""

@@ -1,0 +1,1 @@
+"""Broker configuration, the launcher behind `up`, and deployment files."""

@@ -1,0 +1,1 @@
+"""The arithmetic. No I/O, no clock, no Bytewax."""

@@ -1,0 +1,67 @@
+"""The interfaces behind which model families differ.
+
+A device turns features into partials with an `Encoder`. A gateway stacks its own partials on
+its children's and passes them through a `Merger`. The cloud stacks what the top nodes send and
+passes that through a `Head`. A silent device is stood in for by what its encoder gives for
+features that are all missing, so neither mergers nor heads need to know who was heard.
+
+Implementations are frozen dataclasses of arrays and plain values, which is how a bundle stores
+them.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from thinwire.operators.blocks import Floats, Ints, Partials
+
+
+class Encoder(Protocol):
+    """The part of a model that runs on a device."""
+
+    @property
+    def alphabets(self) -> Ints | None:
+        """How many codes each column of a partial has, or None if partials are float32."""
+
+    def encode(self, features: Floats) -> Partials:
+        """Turn (features, ticks) into (width, ticks). A tick's result depends on it alone."""
+
+    def explain(self, features: list[str]) -> list[str]:
+        """Say for each column of a partial what it carries, given the features' names."""
+
+
+class Merger(Protocol):
+    """The part of a model that runs on a gateway, if it does more than stack partials."""
+
+    @property
+    def alphabets(self) -> Ints | None:
+        """As `Encoder.alphabets`."""
+
+    def merge(self, stacked: Partials) -> Partials:
+        """Turn the stacked partials of a gateway's inputs into the gateway's own."""
+
+
+class Head(Protocol):
+    """The part of a model that runs in the cloud."""
+
+    def scores(self, stacked: Partials) -> NDArray[np.floating[Any]]:
+        """Turn the stacked partials of the cloud's inputs into raw (outputs, ticks) scores."""
+
+
+def code_type(alphabets: Ints | None) -> np.dtype[Any]:
+    """Return the type of partials that have these alphabets."""
+    if alphabets is None:
+        return np.dtype(np.float32)
+    return np.min_scalar_type(int(alphabets.max(initial=1)) - 1)
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """Predictions for a block of ticks."""
+
+    prediction: NDArray[Any]
+    """A number for a regressor; for a classifier, an index into its classes."""
+    probabilities: NDArray[np.floating[Any]] | None
+    """(classes, ticks), if the model gives them."""

@@ -1,0 +1,1 @@
+"""Reading recorded data, writing tables, and the sensor simulator."""
