@@ -68,6 +68,21 @@ class Pipeline:
         """The nodes that send to `parent`, or to the cloud for None, in pipeline order."""
         return [name for name, device in self.devices.items() if device.parent == parent]
 
+    def inputs(self, node: str | None) -> list[str]:
+        """The nodes whose partials `node`, or the cloud for None, joins.
+
+        Devices that send on change rarely speak together, so their gateways pass frames on
+        as they are and the cloud joins them all.
+        """
+        if not self.heartbeat_ticks:
+            return self.children(node)
+        return list(self.devices) if node is None else []
+
+    def stacking_order(self, node: str | None = None) -> list[str]:
+        """The devices at and below `node`, in the order that their partials are stacked."""
+        below = [name for child in self.inputs(node) for name in self.stacking_order(child)]
+        return below if node is None else [node, *below]
+
     def ancestors(self, node: str) -> list[str]:
         """The gateways between a node and the cloud, nearest first."""
         parent = self.devices[node].parent

@@ -1,0 +1,223 @@
+"""A model split over the nodes of a pipeline."""
+
+import json
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from thinwire.bundle import archive
+from thinwire.bundle.pipeline import Pipeline, load_pipeline
+from thinwire.operators.blocks import Floats, Ints, Partials
+from thinwire.operators.channels import Channel
+from thinwire.operators.errors import UserError, suggest
+from thinwire.operators.family import Encoder, Head, Merger, Outcome, code_type
+from thinwire.operators.features import Feature, calendar_values
+from thinwire.operators.frames import FrameFormat
+from thinwire.operators.output import Output
+from thinwire.operators.tables import Tables
+
+
+@dataclass(frozen=True)
+class Part:
+    """What one node, or the cloud, computes for itself."""
+
+    channels: tuple[Channel, ...] = ()
+    """All that it reads, whether or not the model uses them."""
+    features: tuple[Feature, ...] = ()
+    """What the encoder takes, in order. The cloud's are calendar features."""
+    encoder: Encoder | None = None
+    """None where the model needs nothing of this node's own."""
+    merger: Merger | None = None
+    tables: Tables | None = None
+    """Codes the partials that the node sends. None for floats."""
+
+
+@dataclass(frozen=True)
+class Node:
+    """A part in its place in the hierarchy."""
+
+    name: str
+    part: Part
+    inputs: tuple["Node", ...]
+    """The nodes below it that have something to send."""
+    hop_ns: int
+
+    @cached_property
+    def devices(self) -> tuple[str, ...]:
+        """The devices that its partials speak for, in stacking order."""
+        own = (self.name,) if self.part.encoder else ()
+        return own + tuple(device for node in self.inputs for device in node.devices)
+
+    @cached_property
+    def own_silence(self) -> Partials | None:
+        """The (width, 1) partial that stands in for the node's own features."""
+        missing = np.full((len(self.part.features), 1), np.nan)
+        return self.part.encoder.encode(missing) if self.part.encoder else None
+
+    @cached_property
+    def silence(self) -> Partials:
+        """The (width, 1) partial that stands in for the whole node."""
+        own = [] if self.own_silence is None else [self.own_silence]
+        return self.merge(np.concatenate(own + [node.silence for node in self.inputs]))
+
+    @cached_property
+    def alphabets(self) -> Ints | None:
+        """How many codes each column of its partials has, or None for floats."""
+        if self.part.merger:
+            return self.part.merger.alphabets
+        own = [self.part.encoder.alphabets] if self.part.encoder else []
+        stacked = own + [node.alphabets for node in self.inputs]
+        coded = [alphabets for alphabets in stacked if alphabets is not None]
+        return np.concatenate(coded) if coded else None
+
+    @cached_property
+    def owners(self) -> Ints:
+        """For each column, the index in `devices` of the one device behind it, or -1."""
+        if self.part.merger:
+            return np.full(len(self.silence), -1)
+        owners = [] if self.own_silence is None else [np.zeros(len(self.own_silence), np.int64)]
+        for node in self.inputs:
+            first = self.devices.index(node.devices[0])
+            owners.append(np.where(node.owners < 0, -1, node.owners + first))
+        return np.concatenate(owners)
+
+    @cached_property
+    def fingerprint(self) -> bytes:
+        """A digest of all that gives the node's frames their meaning."""
+        part = self.part
+        return archive.digest(
+            [self.name, self.hop_ns, part.features, part.encoder, part.merger, part.tables]
+            + [node.fingerprint.hex() for node in self.inputs]
+        )
+
+    @cached_property
+    def frames(self) -> FrameFormat:
+        """How its frames are written and read."""
+        return FrameFormat(
+            seed=int.from_bytes(self.fingerprint[:4], "little"),
+            devices=len(self.devices),
+            owners=self.owners,
+            silence=self.silence,
+            tables=self.part.tables,
+        )
+
+    def merge(self, stacked: Partials) -> Partials:
+        """Turn the node's own partials, stacked on those of its inputs, into what it sends."""
+        merged = self.part.merger.merge(stacked) if self.part.merger else stacked
+        return merged.astype(code_type(self.alphabets), copy=False)
+
+    def partials(self, features: Mapping[str, Floats], silent: Collection[str] = ()) -> Partials:
+        """Return what the node would send for whole columns of features, bound by name."""
+        stack = [node.partials(features, silent) for node in self.inputs]
+        if self.part.encoder:
+            values = np.stack([features[feature.name] for feature in self.part.features])
+            blank = self.name in silent
+            stack.insert(0, self.part.encoder.encode(values * np.nan if blank else values))
+        return self.merge(np.concatenate(stack))
+
+
+class Bundle:
+    """The pipeline, encoders, coding tables and head of one split model.
+
+    Parts and the head are read when first used, so that a device holds only its own.
+    """
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        parts: Mapping[str, Part],
+        cloud: "Cloud | Callable[[], Cloud]",
+    ) -> None:
+        self.pipeline = pipeline
+        self.parts = parts
+        self._cloud = cloud
+        self._nodes: dict[str, Node] = {}
+
+    @cached_property
+    def cloud(self) -> "Cloud":
+        """The cloud's share of the model."""
+        return self._cloud() if callable(self._cloud) else self._cloud
+
+    def node(self, name: str) -> Node:
+        """Return one node, with the nodes below it."""
+        if name not in self.pipeline.devices:
+            known = self.pipeline.devices
+            hint = suggest(name, known) or f" Its nodes are {', '.join(known)}."
+            raise UserError(f'{self.pipeline.origin}: there is no node "{name}".{hint}')
+        if name not in self._nodes:
+            self._nodes[name] = Node(
+                name, self.parts[name], self._senders(name), self.pipeline.hop_ns
+            )
+        return self._nodes[name]
+
+    @cached_property
+    def inputs(self) -> tuple[Node, ...]:
+        """The nodes whose partials the cloud joins."""
+        return self._senders(None)
+
+    @cached_property
+    def devices(self) -> tuple[str, ...]:
+        """The devices that the model needs, in stacking order."""
+        return tuple(device for node in self.inputs for device in node.devices)
+
+    @cached_property
+    def id(self) -> str:
+        """A short name that changes whenever a prediction could."""
+        cloud = self.cloud
+        frames = [node.fingerprint.hex() for node in self.inputs]
+        return archive.digest([*frames, cloud.calendar, cloud.head, cloud.output]).hex()[:12]
+
+    def scores(self, stacked: Partials, ticks: Ints) -> Any:
+        """Return raw (outputs, ticks) scores for the stacked partials of `inputs`."""
+        calendar = self.cloud.calendar
+        if calendar.encoder:
+            values = calendar_values(calendar.features, ticks * self.pipeline.hop_ns)
+            stacked = np.concatenate([stacked, calendar.encoder.encode(values)])
+        return self.cloud.head.scores(stacked)
+
+    def predict(self, stacked: Partials, ticks: Ints) -> Outcome:
+        """Return the predictions for the stacked partials of `inputs`."""
+        return self.cloud.output.outcome(self.scores(stacked, ticks))
+
+    def partials(self, features: Mapping[str, Floats], silent: Collection[str] = ()) -> Partials:
+        """Return what would reach the cloud for whole columns of features, stacked."""
+        return np.concatenate([node.partials(features, silent) for node in self.inputs])
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the bundle, replacing `path` only once it is whole."""
+        members: dict[str, Any] = {"pipeline": json.dumps(self.pipeline.source)}
+        members |= {f"node.{name}": part for name, part in self.parts.items()}
+        archive.write(Path(path), members | {"cloud": self.cloud})
+
+    def _senders(self, parent: str | None) -> tuple[Node, ...]:
+        nodes = map(self.node, self.pipeline.inputs(parent))
+        return tuple(node for node in nodes if node.devices)
+
+
+@dataclass(frozen=True)
+class Cloud:
+    """What only the cloud needs."""
+
+    head: Head
+    output: Output
+    calendar: Part = Part()
+    """Its partials are stacked last."""
+    report: dict[str, Any] = field(default_factory=dict)
+    """What was measured when the bundle was made, as plain JSON values."""
+
+
+BundleLike: TypeAlias = Bundle | str | PathLike[str]
+
+
+def load_bundle(source: BundleLike) -> Bundle:
+    """Open a bundle file, refusing one that is cut short or altered."""
+    if isinstance(source, Bundle):
+        return source
+    members = archive.Archive(Path(source))
+    pipeline = load_pipeline(json.loads(members.read("pipeline")), origin=str(source))
+    return Bundle(pipeline, members.section("node."), lambda: members.read("cloud"))
