@@ -1,0 +1,1 @@
+"""Measurements against fair baselines. Run one as `python -m benchmarks.NAME`."""
