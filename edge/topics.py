@@ -1,0 +1,67 @@
+"""The names of a pipeline's MQTT and Kafka topics."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from urllib.parse import quote, unquote
+
+from thinwire.operators.errors import BadData, UserError
+
+MAX_SITE_BYTES = 128
+RECEIPTS = "/r"
+"""Appended to a link's topic for the receipts that travel back along it."""
+
+
+def escape(site: str) -> str:
+    """Spell a site's name so that it is one level of a topic, or one name in a folder."""
+    if not 0 < len(site.encode(errors="replace")) <= MAX_SITE_BYTES or not site.isprintable():
+        raise UserError(
+            f"expected a site name of 1 to {MAX_SITE_BYTES} bytes of printable text, "
+            f"got {site[:200]!r}."
+        )
+    escaped = quote(site, safe="")
+    return f"%2E{escaped[1:]}" if escaped.startswith(".") else escaped
+
+
+@lru_cache(maxsize=1 << 16)
+def sender_of(topic: str) -> tuple[str, str]:
+    """Return the site and node that a link's topic names."""
+    try:
+        _, escaped, node, *_ = topic.split("/")
+        site = unquote(escaped)
+        # One spelling for each site, or one device's topic could speak for another site.
+        if escape(site) == escaped and 0 < len(node) <= 64 and node.isascii():
+            return site, node
+    except ValueError:
+        pass
+    raise BadData("topic", f"expected a topic of the form NAME/SITE/NODE, got {topic[:200]!r}")
+
+
+@dataclass(frozen=True, slots=True)
+class Topics:
+    """The topics of the pipeline called `name`."""
+
+    name: str
+
+    def link(self, site: str, node: str, to: str | None = None) -> str:
+        """The MQTT topic of a node's frames, on their way to the gateway `to` or to the cloud."""
+        return f"{self.name}/{escape(site)}/{node}" + (f"/to/{to}" if to else "")
+
+    def uplinks(self, site: str | None = None) -> str:
+        """The MQTT filter for the frames that one site, or every site, sends to the cloud."""
+        return f"{self.name}/{'+' if site is None else escape(site)}/+"
+
+    def predictions(self, site: str) -> str:
+        """The MQTT topic of a site's predictions."""
+        return f"{self.name}/predictions/{escape(site)}/out"
+
+    @property
+    def kafka_frames(self) -> str:
+        return f"{self.name}.frames"
+
+    @property
+    def kafka_predictions(self) -> str:
+        return f"{self.name}.predictions"
+
+    @property
+    def kafka_dead_letters(self) -> str:
+        return f"{self.name}.dead-letters"
