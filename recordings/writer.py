@@ -1,0 +1,114 @@
+"""Writing a table of any length as Parquet, CSV or JSON Lines."""
+
+import os
+import tempfile
+from os import PathLike
+from pathlib import Path
+from typing import Self
+
+import polars as pl
+import polars.selectors as cs
+
+from thinwire.operators.errors import UserError
+
+SUFFIXES = (".parquet", ".csv", ".jsonl", ".ndjson")
+MEMORY_BYTES = 16 << 20
+
+_FORMULA = r"^\s*[=+\-@]|^[\t\r]"
+
+
+class TableWriter:
+    """Writes frames of the same columns to one file, which appears only once it is whole.
+
+    An Int64 column named `time` holds nanoseconds since the Unix epoch, and is written as a time.
+    """
+
+    def __init__(self, path: str | PathLike[str]) -> None:
+        self.path = Path(path)
+        self.rows = 0
+        self._suffix = self.path.suffix.lower()
+        if self._suffix not in SUFFIXES:
+            raise UserError(f"{path}: expected a name that ends in .parquet, .csv or .jsonl.")
+        if self.path.is_dir():
+            raise UserError(f"{path}: expected a file name, got a folder.")
+        if not self.path.parent.is_dir():
+            raise UserError(f"{path}: there is no folder {self.path.parent}. Create it first.")
+        if not os.access(self.path.parent, os.W_OK):
+            raise UserError(f"{path}: the folder {self.path.parent} cannot be written to.")
+        self._held: list[pl.DataFrame] = []
+        self._held_bytes = 0.0
+        self._parts: list[Path] = []
+
+    def __enter__(self) -> Self:
+        self._folder = tempfile.TemporaryDirectory(prefix=".thinwire-", dir=self.path.parent)
+        self._draft = Path(self._folder.name) / "whole"
+        return self
+
+    def __exit__(self, fault: type[BaseException] | None, *_: object) -> None:
+        with self._folder:
+            if fault is None:
+                self._finish()
+                self._draft.replace(self.path)
+
+    def write(self, frame: pl.DataFrame) -> None:
+        """Add rows. A frame with none still gives the file its columns."""
+        self.rows += frame.height
+        self._held.append(frame)
+        self._held_bytes += frame.estimated_size()
+        if self._held_bytes > MEMORY_BYTES:
+            self._flush()
+
+    def _take(self) -> pl.DataFrame:
+        frame = pl.concat(self._held) if self._held else pl.DataFrame()
+        self._held, self._held_bytes = [], 0
+        if frame.schema.get("time") == pl.Int64:
+            return frame.with_columns(pl.col("time").cast(pl.Datetime("ns", "UTC")))
+        return frame
+
+    def _flush(self) -> None:
+        frame = self._take()
+        if self._suffix == ".parquet":
+            # Polars cannot append to a Parquet file, so the parts wait on disk.
+            self._parts.append(self._draft.with_name(str(len(self._parts))))
+            frame.write_ipc(self._parts[-1])
+            return
+        frame = frame.with_columns(
+            cs.datetime().dt.convert_time_zone("UTC").dt.to_string("%Y-%m-%dT%H:%M:%S%.fZ")
+        )
+        with self._draft.open("ab") as file:
+            if self._suffix == ".csv":
+                _for_spreadsheets(frame).write_csv(file, include_header=not file.tell())
+            else:
+                frame.write_ndjson(file)
+
+    def _finish(self) -> None:
+        if self._suffix == ".parquet" and not self._parts:
+            self._take().write_parquet(self._draft, compression="snappy")
+            return
+        if self._held or (not self._draft.exists() and not self._parts):
+            self._flush()
+        if self._parts:
+            parts = pl.scan_ipc(self._parts, glob=False)
+            parts.sink_parquet(self._draft, compression="snappy")
+
+
+def _for_spreadsheets(frame: pl.DataFrame) -> pl.DataFrame:
+    frame = frame.with_columns(
+        cs.list().cast(pl.List(pl.String)).list.join(" ").replace("", None),
+        (cs.enum() | cs.categorical()).cast(pl.String),
+    )
+    frame = frame.with_columns(
+        _as_text(frame[name]) for name in cs.expand_selector(frame, cs.string())
+    )
+    return frame.rename(
+        dict(zip(frame.columns, _as_text(pl.Series(frame.columns, dtype=pl.String)), strict=True))
+    )
+
+
+def _as_text(texts: pl.Series) -> pl.Series:
+    """Put an apostrophe before whatever a spreadsheet would run as a formula."""
+    risky = texts.str.contains(_FORMULA)
+    if not risky.any():
+        return texts
+    risky &= ~texts.cast(pl.Float64, strict=False).is_finite().fill_null(False)
+    return ("'" + texts).zip_with(risky, texts).alias(texts.name)
