@@ -1,6 +1,6 @@
 """Integer time, and readings gathered by tick."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -107,3 +107,19 @@ class Cells(NamedTuple):
             last_gone >= last,
         )
         return cells, int(np.count_nonzero(valid) - np.count_nonzero(last >= 0))
+
+
+def spans(places: Ints, size: int) -> Iterator[slice]:
+    """Cut rising places into slices that each cover less than `size`."""
+    start = 0
+    while start < len(places):
+        stop = int(places.searchsorted(places[start] + size))
+        yield slice(start, stop)
+        start = stop
+
+
+def squeeze(ticks: Ints, longest: int) -> Ints:
+    """Return places for rising ticks, from zero, with each gap cut down to `longest`."""
+    places = np.zeros(len(ticks), np.int64)
+    np.minimum(ticks[1:] - ticks[:-1], longest).cumsum(out=places[1:])
+    return places
