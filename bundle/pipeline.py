@@ -43,6 +43,8 @@ class Pipeline:
     max_delay_ns: int
     wait_ns: int
     lateness_ns: int
+    max_ahead_ns: int
+    receipts_ns: int
     heartbeat_ticks: int
     """In hops. Zero unless devices send on change."""
     keepalive_s: int
@@ -98,8 +100,8 @@ def load_pipeline(source: PipelineLike, origin: str = "pipeline") -> Pipeline:
         return source
     top = Keys(source, origin) if isinstance(source, Mapping) else Keys.read(Path(source))
     top.allow(
-        *("name", "step", "max_delay", "wait", "lateness", "send", "heartbeat", "keepalive"),
-        *("recording", "devices", *feature_spec.TOP_KEYS),
+        *("name", "step", "max_delay", "wait", "lateness", "max_ahead", "send", "heartbeat"),
+        *("receipts", "keepalive", "recording", "devices", *feature_spec.TOP_KEYS),
     )
     top.require("name", '"activity"')
     top.require("step", '"1s"')
@@ -120,12 +122,17 @@ def load_pipeline(source: PipelineLike, origin: str = "pipeline") -> Pipeline:
     keepalive_s = top.duration_ns("keepalive", quiet_ns + 60 * SECOND_NS) // SECOND_NS
     if keepalive_s < 5:
         raise top.error("keepalive", 'expected at least "5s".')
+    receipts_ns = top.duration_ns("receipts", 5 * SECOND_NS)
+    if receipts_ns < SECOND_NS // 10:
+        raise top.error("receipts", 'expected at least "100ms".')
     return Pipeline(
         name=name,
         step_ns=step_ns,
         max_delay_ns=max_delay_ns,
         wait_ns=top.duration_ns("wait", max_delay_ns + 3 * SECOND_NS),
         lateness_ns=top.duration_ns("lateness", SECOND_NS),
+        max_ahead_ns=top.duration_ns("max_ahead", 3600 * SECOND_NS + hop_ns),
+        receipts_ns=receipts_ns,
         heartbeat_ticks=heartbeat_ticks,
         keepalive_s=min(keepalive_s, MAX_KEEPALIVE_S),
         recording=parse_recording(top.table("recording")),

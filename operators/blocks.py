@@ -59,7 +59,15 @@ class Run(NamedTuple):
     start: int
     stop: int
     partials: Partials
+    """A single tick's partials stand for every tick of the run."""
     evidence: bytes
     """One `Evidence` for each device that the node speaks for, the same at every tick."""
     holds: bool = False
     """The last partial may be assumed until the node's next heartbeat."""
+
+    def between(self, start: int, stop: int) -> "Run":
+        """Return the part of the run from `start` up to `stop`."""
+        partials = self.partials
+        if partials.shape[1] > 1:
+            partials = partials[:, start - self.start : stop - self.start]
+        return Run(start, stop, partials, self.evidence)

@@ -1,0 +1,282 @@
+"""The join: runs of partials from several inputs in, aligned stretches of ticks out.
+
+Invariants:
+
+- For a site, input and tick, a run replaces the one before only if it has more evidence. So
+  duplicates, order, batching and restarts do not change where a tick ends up.
+- A tick is emitted at once when every device has been heard, and is then closed for good.
+  Otherwise it is emitted `wait_s` after anything new is learnt of it, and stays open.
+- Ticks are independent of each other. There is no watermark for a wrong clock to move.
+- Time is passed in, and the caller lets it run only while silence means something.
+- Memory holds only what was touched since `forget`. The rest is on the shelf.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from thinwire.operators import shelved
+from thinwire.operators.blocks import Evidence, Ints, Partials, Run
+from thinwire.operators.shelved import LEASES, Changes, Entry, Shelf
+from thinwire.operators.timeline import Lease, Segment, Timeline
+
+_ABSENT = int(Evidence.ABSENT)
+_PRESENT = bytes([Evidence.PRESENT])
+_ASSUMED = bytes([Evidence.ASSUMED])
+_ALL_TIME = 2**60
+
+
+class Joined(NamedTuple):
+    """Ticks of one site, with a run from each input that covers them."""
+
+    site: str
+    start: int
+    stop: int
+    runs: Sequence[Run]
+
+    @property
+    def evidence(self) -> bytes:
+        return b"".join([run.evidence for run in self.runs])
+
+
+def silent_run(silence: Partials, devices: int) -> Run:
+    """Return the run that stands in, at any tick, for an input that has not been heard."""
+    return Run(-_ALL_TIME, _ALL_TIME, silence, bytes([Evidence.SILENT]) * devices)
+
+
+def stack(joined: Sequence[Joined]) -> tuple[Ints, Partials]:
+    """Lay joined stretches end to end, and return their ticks and stacked partials."""
+    columns = []
+    for slot in range(len(joined[0].runs)):
+        pieces = []
+        for _, start, stop, runs in joined:
+            run = runs[slot]
+            piece = run.partials
+            if piece.shape[1] != stop - start:
+                piece = run.between(start, stop).partials
+                if piece.shape[1] == 1:
+                    piece = piece.repeat(stop - start, axis=1)
+            pieces.append(piece)
+        columns.append(np.concatenate(pieces, axis=1))
+    starts, stops = np.array([(it.start, it.stop) for it in joined]).T
+    ends = np.cumsum(stops - starts)
+    return np.arange(ends[-1]) + np.repeat(stops - ends, stops - starts), np.concatenate(columns)
+
+
+@dataclass(frozen=True, slots=True)
+class Timing:
+    """How long a join waits, and what it may assume."""
+
+    wait_s: float
+    hop_s: float = 0.0
+    lease_ticks: int = 0
+    """How many ticks a device that sends on change may stay quiet for."""
+
+
+@dataclass(slots=True)
+class _Site(Timeline):
+    recalled: dict[int, Entry] = field(default_factory=dict)
+    """The entries that are now in memory, by their `stop`."""
+    searched: tuple[int, int] = (0, 0)
+    """Ticks for which the shelf is known to hold nothing more."""
+
+
+class Join:
+    """Joins the inputs of one gateway, or of the cloud, for any number of sites."""
+
+    def __init__(self, silences: Sequence[Run], timing: Timing, shelf: Shelf) -> None:
+        self._silences = silences
+        self._timing = timing
+        self._shelf = shelf
+        self._sites: dict[str, _Site] = {}
+        self._next_due = -math.inf
+        self._ready: list[Joined] = []
+        self.duplicates = 0
+        """How many runs brought nothing new."""
+
+    def add(self, site: str, slot: int, run: Run, now: float, age_s: float = 0.0) -> None:
+        """Take a run from the input at `slot`, which sent it `age_s` ago."""
+        if self._timing.lease_ticks:
+            self._renew(site, slot, run, now, now - age_s)
+        rank = (sum(run.evidence), run.evidence)
+        news = False
+        for segment in self._cover(site, run.start, run.stop):
+            runs = segment.runs
+            if runs is None or ((old := runs[slot]) and (sum(old.evidence), old.evidence) >= rank):
+                continue
+            news = True
+            runs[slot] = run
+            for heard in runs:
+                if heard is None or min(heard.evidence) < _ABSENT:
+                    self._schedule(segment, now)
+                    break
+            else:
+                self._ready.append(Joined(site, segment.start, segment.stop, runs))  # type: ignore[arg-type]
+                segment.runs = segment.due = None
+        self.duplicates += not news
+
+    def alone(self, site: str, slot: int, run: Run) -> Joined:
+        """Return a run joined with nothing, and keep no trace of it."""
+        runs = [*self._silences[:slot], run, *self._silences[slot + 1 :]]
+        return Joined(site, run.start, run.stop, runs)
+
+    def take(self) -> list[Joined]:
+        """Return what has been emitted since the last call."""
+        ready, self._ready = self._ready, []
+        return ready
+
+    def advance(self, now: float) -> None:
+        """Emit the incomplete ticks whose wait is over."""
+        for entry in self._shelf.due(now):
+            if self._recall(self._site(entry.site), entry):
+                self._next_due = -math.inf
+        if now < self._next_due:
+            return
+        self._next_due = math.inf
+        for name, site in self._sites.items():
+            for slot in list(site.leases):
+                self._run_lease(name, slot, now)
+            self._emit_due(name, now)
+            self._next_due = min(self._next_due, self._wake_time(site))
+
+    def finish(self) -> bool:
+        """Emit waiting ticks at once, because the data has ended. Return whether there were any.
+
+        The shelf hands them over in bounded lots, so save and call again until there are none.
+        """
+        for entry in self._shelf.due(math.inf):
+            self._recall(self._site(entry.site), entry)
+        for name, site in self._sites.items():
+            site.leases.clear()
+            self._emit_due(name, math.inf)
+        return bool(self._sites)
+
+    def changes(self) -> Changes:
+        """Return what would bring the shelf up to date."""
+        changes = Changes([], [])
+        for name, site in self._sites.items():
+            entries = {it.stop: shelved.shelve_segment(name, it) for it in site.compacted()}
+            if site.leases:
+                entries[LEASES] = shelved.shelve_leases(name, site.leases, self._wake_time(site))
+            old = site.recalled
+            changes.removed.extend(it for stop, it in old.items() if entries.get(stop) != it)
+            changes.added.extend(it for stop, it in entries.items() if old.get(stop) != it)
+        return changes
+
+    def forget(self) -> None:
+        """Empty the memory, now that `changes` are safely on the shelf."""
+        self._sites.clear()
+
+    def _site(self, name: str) -> _Site:
+        site = self._sites.get(name)
+        if site is None:
+            site = self._sites[name] = _Site(len(self._silences))
+            if self._timing.lease_ticks:
+                for entry in self._shelf.touching(name, LEASES, LEASES):
+                    self._recall(site, entry)
+        return site
+
+    def _recall(self, site: _Site, entry: Entry) -> bool:
+        if entry.stop in site.recalled:
+            return False
+        site.recalled[entry.stop] = entry
+        if entry.stop == LEASES:
+            site.leases = shelved.recall_leases(entry)
+        else:
+            site.insert(shelved.recall_segment(entry))
+        if entry.due is not None:
+            self._next_due = min(self._next_due, entry.due)
+        return True
+
+    def _cover(self, name: str, start: int, stop: int) -> list[Segment]:
+        site = self._site(name)
+        if not site.searched[0] <= start < stop <= site.searched[1]:
+            for entry in self._shelf.touching(name, start, stop):
+                self._recall(site, entry)
+            site.searched = (start, stop)
+        return site.cover(start, stop)
+
+    def _schedule(self, segment: Segment, now: float) -> None:
+        if segment.due is None:
+            segment.due = now + self._timing.wait_s
+            self._next_due = min(self._next_due, segment.due)
+
+    def _emit_due(self, name: str, now: float) -> None:
+        site = self._sites[name]
+        for due in [it for it in site.segments if it.due is not None and it.due <= now]:
+            start, stop = due.start, due.stop
+            for slot, lease in site.leases.items():
+                self._assume(site, slot, lease, start, stop)
+            for segment in site.cover(start, stop):
+                assert segment.runs is not None
+                segment.due = None
+                # Ticks that only a lease's clock opened, and that it then withdrew from.
+                if not any(segment.runs):
+                    continue
+                runs = [run or self._silences[slot] for slot, run in enumerate(segment.runs)]
+                segment.runs = list(runs)
+                self._ready.append(Joined(name, segment.start, segment.stop, runs))
+        waiting = (it.due for it in site.segments if it.due is not None)
+        self._next_due = min(self._next_due, min(waiting, default=math.inf))
+
+    # Leases. Each input is one device here, since gateways pass such frames on unjoined.
+
+    def _renew(self, name: str, slot: int, run: Run, now: float, since: float) -> None:
+        site = self._site(name)
+        old = site.leases.get(slot)
+        if old and (run.stop < old.start or (run.stop == old.start and run.holds)):
+            return
+        holds = run.holds and run.evidence == _PRESENT
+        last = run.between(run.stop - 1, run.stop) if holds else None
+        lease = site.leases[slot] = Lease(run.stop, last, since, run.stop, run.stop)
+        self._next_due = min(self._next_due, self._lease_wake_time(lease))
+        if old:
+            # A frame is missing in between, so nothing says that those ticks were unchanged.
+            self._withdraw(name, slot, old.start, min(run.start, old.assumed_to), now)
+            lease.assumed_to = max(lease.start, old.assumed_to)
+
+    def _run_lease(self, name: str, slot: int, now: float) -> None:
+        """Open the ticks that have come by the lease's clock, and end it if it has lapsed."""
+        site, timing = self._sites[name], self._timing
+        lease = site.leases[slot]
+        passed = min(int((now - lease.since) / timing.hop_s), timing.lease_ticks)
+        if lease.last and lease.start + passed > lease.opened_to:
+            for segment in self._cover(name, lease.opened_to, lease.start + passed):
+                if segment.runs is not None and not any(segment.runs):
+                    self._schedule(segment, now)
+            lease.opened_to = lease.start + passed
+        if now >= self._lapse_time(lease):
+            self._withdraw(name, slot, lease.start, lease.assumed_to, now)
+            del site.leases[slot]
+
+    def _assume(self, site: _Site, slot: int, lease: Lease, start: int, stop: int) -> None:
+        start, stop = max(start, lease.start), min(stop, lease.start + self._timing.lease_ticks)
+        if lease.last is None or start >= stop:
+            return
+        assumed = Run(start, stop, lease.last.partials, _ASSUMED)
+        lease.assumed_to = max(lease.assumed_to, stop)
+        for segment in site.cover(start, stop):
+            if segment.runs and ((old := segment.runs[slot]) is None or old.evidence == _ASSUMED):
+                segment.runs[slot] = assumed
+
+    def _withdraw(self, name: str, slot: int, start: int, stop: int, now: float) -> None:
+        for segment in self._cover(name, start, stop) if start < stop else ():
+            if segment.runs and (old := segment.runs[slot]) and old.evidence == _ASSUMED:
+                segment.runs[slot] = self._silences[slot]
+                self._schedule(segment, now)
+
+    def _lapse_time(self, lease: Lease) -> float:
+        timing = self._timing
+        return lease.since + timing.lease_ticks * timing.hop_s + timing.wait_s
+
+    def _lease_wake_time(self, lease: Lease) -> float:
+        opened = lease.opened_to - lease.start
+        if lease.last and opened < self._timing.lease_ticks:
+            return lease.since + (opened + 1) * self._timing.hop_s
+        return self._lapse_time(lease)
+
+    def _wake_time(self, site: _Site) -> float:
+        return min(map(self._lease_wake_time, site.leases.values()), default=math.inf)
