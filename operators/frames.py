@@ -1,0 +1,275 @@
+"""Frames: runs of partials as bytes, and back. docs/frames.md specifies the format."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from thinwire.operators import coder
+from thinwire.operators.blocks import Bools, Evidence, Ints, Partials, Run
+from thinwire.operators.errors import BadData
+from thinwire.operators.header import (
+    CHECKSUM_BYTES,
+    HOLDS,
+    MAX_EVIDENCE_BYTES,
+    MAX_TICKS,
+    MIXED_RADIX,
+    TICK_LIMIT,
+    Header,
+    frame_id,
+    pack_evidence,
+    peek,
+    seal,
+)
+from thinwire.operators.jit import jit
+from thinwire.operators.tables import Tables
+
+__all__ = [
+    "MAX_FRAME_BYTES",
+    "MAX_TICKS",
+    "TICK_LIMIT",
+    "FrameFormat",
+    "Header",
+    "frame_id",
+    "mixed_radix_bytes",
+    "peek",
+]
+
+MAX_FRAME_BYTES = 256_000
+
+_IN_FRAMES = bytes([Evidence.SILENT, Evidence.ABSENT, Evidence.PRESENT])
+
+
+def mixed_radix_bytes(alphabets: Ints) -> int:
+    """Return the size of one tick's codes as a single number, which is the baseline to beat."""
+    return ((math.prod(alphabets.tolist()) - 1).bit_length() + 7) // 8
+
+
+class FrameFormat:
+    """How one node's frames are written and read.
+
+    `owners` has, for each column, the index of the one device behind it, or -1. `silence` is the
+    (width, 1) partial that stands in for columns left out. Without `tables`, columns are float32.
+    With `compiled`, a method loads numba and is far faster; the bytes are the same.
+    """
+
+    def __init__(
+        self, seed: int, devices: int, owners: Ints, silence: Partials, tables: Tables | None
+    ) -> None:
+        self.seed = seed
+        self.devices = devices
+        self.owners = owners
+        self.silence = silence
+        self.tables = tables
+        self._width = len(silence)
+        self._all_present = bytes([Evidence.PRESENT]) * devices
+        if len(owners) != self._width or (tables and len(tables.alphabets) != self._width):
+            raise ValueError(f"expected an owner and a table for each of {self._width} columns")
+        if tables is None and silence.dtype.kind != "f":
+            raise ValueError("partials that are codes need coding tables")
+
+    @cached_property
+    def max_ticks(self) -> int:
+        """The most ticks in a frame, so that it stays under `MAX_FRAME_BYTES` even decoded."""
+        room = MAX_FRAME_BYTES - 2 * MAX_EVIDENCE_BYTES
+        return min(max(room // max(self.silence.nbytes, 1), 1), MAX_TICKS)
+
+    def pack(self, runs: Sequence[Run], *, compiled: bool = False) -> list[bytes]:
+        """Return one frame for each run."""
+        if not runs:
+            return []
+        for run in runs:
+            self._check(run)
+        return self._pack(
+            np.concatenate([run.partials for run in runs], axis=1),
+            np.array([0, *accumulate(run.stop - run.start for run in runs)], np.int64),
+            [(int(run.start), run.evidence, run.holds) for run in runs],
+            compiled,
+        )
+
+    def pack_block(self, run: Run, bounds: Ints, *, compiled: bool = False) -> list[bytes]:
+        """Return the frames of a long run cut at `bounds`, which rise from 0 to its length."""
+        self._check(run)
+        bounds = np.array(bounds, np.int64)
+        if not len(bounds) or bounds[0] or bounds[-1] != run.stop - run.start:
+            raise ValueError(f"expected bounds from 0 to {run.stop - run.start}")
+        frames = [(start, run.evidence, run.holds) for start in (bounds[:-1] + run.start).tolist()]
+        return self._pack(run.partials, bounds, frames, compiled) if frames else []
+
+    def unpack(self, payloads: Sequence[bytes], *, compiled: bool = False) -> list[Run | BadData]:
+        """Return for each payload its run, or what is wrong with it."""
+        faults: dict[int, BadData] = {}
+        headers, bodies = [], []
+        for index, payload in enumerate(payloads):
+            try:
+                header = self._header(payload)
+            except BadData as fault:
+                faults[index] = fault.with_traceback(None)
+            else:
+                headers.append(header)
+                bodies.append(payload[header.header_bytes - CHECKSUM_BYTES : -CHECKSUM_BYTES])
+        runs = self._unpack(headers, bodies, compiled) if headers else []
+        if not faults:
+            return runs
+        rest = iter(runs)
+        return [faults[index] if index in faults else next(rest) for index in range(len(payloads))]
+
+    def _check(self, run: Run) -> None:
+        if run.partials.shape != (shape := (self._width, run.stop - run.start)):
+            raise ValueError(f"expected partials of shape {shape}, got {run.partials.shape}")
+        if not -TICK_LIMIT <= run.start <= run.stop <= TICK_LIMIT:
+            raise ValueError(f"expected ticks within 2**48 of zero, got {run.start}")
+        if len(run.evidence) != self.devices or run.evidence.translate(None, _IN_FRAMES):
+            raise ValueError(f"expected evidence of {self.devices} devices, with none assumed")
+
+    def _header(self, payload: bytes) -> Header:
+        header = peek(payload, self.seed)
+        if header.stop - header.start > self.max_ticks:
+            raise BadData("malformed", f"expected at most {self.max_ticks} ticks in a frame")
+        if header.evidence and len(header.evidence) != self.devices:
+            raise BadData("malformed", f"expected evidence of {self.devices} devices")
+        return header
+
+    def _coded(self, evidence: list[bytes]) -> tuple[Bools, Ints]:
+        """Return the distinct sets of columns that frames carry, and which each frame has."""
+        distinct: dict[bytes, int] = {}
+        which = [distinct.setdefault(known, len(distinct)) for known in evidence]
+        present = np.frombuffer(b"".join(distinct), np.uint8) == Evidence.PRESENT.value
+        present = present.reshape(len(distinct), self.devices)
+        # An owner of -1 finds the extra last column.
+        present = np.concatenate([present, present.any(axis=1, keepdims=True)], axis=1)
+        return present.take(self.owners, axis=1), np.array(which, np.int64)
+
+    def _pack(
+        self,
+        partials: Partials,
+        offsets: Ints,
+        frames: list[tuple[int, bytes, bool]],
+        compiled: bool,
+    ) -> list[bytes]:
+        ticks = offsets[1:] - offsets[:-1]
+        if ticks.min() < 1 or ticks.max() > self.max_ticks:
+            raise ValueError(f"expected from 1 to {self.max_ticks} ticks in each frame")
+        coded, which = self._coded([evidence for _, evidence, _ in frames])
+        # Floats are compared and sent as their bits, which keeps NaN and the sign of zero.
+        words = partials if self.tables else partials.astype("<f4", copy=False).view("<u4")
+        changes = np.append((words[:, 1:] != words[:, :-1]).any(axis=0), True).nonzero()[0]
+        repeats = np.minimum(changes[changes.searchsorted(offsets[:-1])] - offsets[:-1], ticks - 1)
+        repeats *= coded.any(axis=1)[which]
+        batch = _batch(offsets, np.zeros_like(offsets), repeats, np.zeros_like(ticks), coded, which)
+
+        if self.tables:
+            limits = np.ceil(coded @ np.log2(self.tables.alphabets) * 8192).astype(np.int64)
+            room = self._width * (5 * int(offsets[-1]) + 2 * coder.WORST_BYTES * int(ticks.max()))
+            body = np.empty(room + len(frames) + 8, np.uint8)
+            codes = np.ascontiguousarray(partials.T).astype(np.uint32)
+            self._run(coder.encode, compiled, batch, limits, codes, body)
+            joined = body[: batch.byte_offsets[-1]].tobytes()
+            bodies = [joined[at:end] for at, end in pairwise(batch.byte_offsets.tolist())]
+        else:
+            columns = [words[mask].T for mask in coded]
+            spans = zip(which.tolist(), (offsets[:-1] + repeats).tolist(), offsets[1:], strict=True)
+            bodies = [columns[mask][first:stop].tobytes() for mask, first, stop in spans]
+
+        seed, all_present = self.seed, self._all_present
+        return [
+            seal(
+                seed,
+                start,
+                count,
+                mixed * MIXED_RADIX | (HOLDS if holds else 0),
+                repeated,
+                b"" if evidence == all_present else pack_evidence(evidence),
+                body,
+            )
+            for (start, evidence, holds), count, mixed, repeated, body in zip(
+                frames, ticks.tolist(), batch.mixed.tolist(), repeats.tolist(), bodies, strict=True
+            )
+        ]
+
+    def _unpack(
+        self, headers: list[Header], bodies: list[bytes], compiled: bool
+    ) -> list[Run | BadData]:
+        offsets = [0, *accumulate([header.stop - header.start for header in headers])]
+        evidence = [header.evidence or self._all_present for header in headers]
+        coded, which = self._coded(evidence)
+        words = np.empty((offsets[-1], self._width), np.uint32 if self.tables else np.float32)
+        if not coded.all():
+            words[:] = self.silence.T
+
+        if self.tables:
+            batch = _batch(
+                np.array(offsets, np.int64),
+                np.array([0, *accumulate(map(len, bodies))], np.int64),
+                np.array([header.repeats for header in headers], np.int64),
+                np.array([header.flags & MIXED_RADIX for header in headers], np.int64),
+                coded,
+                which,
+            )
+            verdicts = np.empty(len(headers), np.int64)
+            body = np.frombuffer(bytearray().join(bodies), np.uint8)
+            self._run(coder.decode, compiled, batch, verdicts, words, body)
+            sound = verdicts.tolist()
+        else:
+            columns = [np.flatnonzero(mask) for mask in coded]
+            sound = [
+                _read_floats(body, header, columns[mask], words[first:stop])
+                for body, header, mask, (first, stop) in zip(
+                    bodies, headers, which.tolist(), pairwise(offsets), strict=True
+                )
+            ]
+
+        partials = np.ascontiguousarray(words.astype(self.silence.dtype, copy=False).T)
+        return [
+            Run(header.start, header.stop, partials[:, first:stop], known, header.flags & HOLDS > 0)
+            if fits
+            else BadData("malformed", "the frame's body does not fit its header")
+            for header, known, fits, (first, stop) in zip(
+                headers, evidence, sound, pairwise(offsets), strict=True
+            )
+        ]
+
+    @cached_property
+    def _model(self) -> coder.Model:
+        assert self.tables
+        return self.tables.model()
+
+    @cached_property
+    def _plain_model(self) -> coder.Model:
+        *small, rows, bounds = self._model
+        return coder.Model._make([*(array.tolist() for array in small), rows.data, bounds.data])
+
+    def _run(
+        self, kernel: Callable[..., None], compiled: bool, batch: coder.Batch, *arrays: NDArray[Any]
+    ) -> None:
+        flat = [array.reshape(-1) for array in arrays]
+        if compiled:
+            jit(kernel, *coder.CALLEES)(self._model, batch, *flat, np.empty(self._width, np.int64))
+        else:
+            plain = coder.Batch._make([*map(memoryview, batch[:-1]), batch.coded.tolist()])
+            kernel(self._plain_model, plain, *(array.data for array in flat), [0] * self._width)
+
+
+def _batch(
+    tick_offsets: Ints, byte_offsets: Ints, repeats: Ints, mixed: Ints, coded: Bools, which: Ints
+) -> coder.Batch:
+    masks = which * coded.shape[1]
+    return coder.Batch(tick_offsets, byte_offsets, repeats, mixed, masks, coded.reshape(-1))
+
+
+def _read_floats(body: bytes, header: Header, columns: Ints, ticks: NDArray[Any]) -> bool:
+    sent = len(ticks) - header.repeats
+    if len(body) != 4 * sent * len(columns) or header.flags & MIXED_RADIX:
+        return False
+    values = np.frombuffer(body, "<f4").reshape(sent, len(columns))
+    if len(columns) == ticks.shape[1]:
+        ticks[header.repeats :] = values
+    else:
+        ticks[header.repeats :, columns] = values
+    if header.repeats:
+        ticks[: header.repeats] = ticks[header.repeats]
+    return True

@@ -1,0 +1,143 @@
+"""The head of a tree model. It compares codes and never rebuilds a float."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from thinwire.operators.blocks import Ints, Partials
+from thinwire.operators.jit import jit
+from thinwire.operators.tree_kernel import CALLEES, LEAF, Plan, add_trees
+
+_SWEEP_PLACES = 256
+"""A tree is swept if its nodes and exits can be numbered in a byte."""
+
+
+@dataclass(frozen=True, eq=False)
+class TreeHead:
+    """The nodes of all trees in flat arrays.
+
+    A tree's nodes are contiguous, trees lie in order, and children come after their parents. A
+    node or leaf may have several parents. A negative child or root `c` is the leaf `~c`.
+    """
+
+    roots: NDArray[np.int32]
+    column: NDArray[np.integer[Any]]
+    low: NDArray[np.uint32]
+    high: NDArray[np.uint32]
+    """A node goes left if `low <= stacked[column] <= high`."""
+    left: NDArray[np.int32]
+    right: NDArray[np.int32]
+    leaves: NDArray[np.floating[Any]]
+    """(leaves, values). Sums run in this type and in tree order, as in the source library."""
+    outputs: NDArray[np.integer[Any]]
+    """For each tree, the first of the outputs to which it adds its leaf's values."""
+    base: NDArray[np.floating[Any]]
+    """What each output's sum starts from."""
+    divisor: float = 1
+
+    def __post_init__(self) -> None:
+        # The kernel checks no index, and a head comes from a file.
+        nodes, trees = len(self.column), len(self.roots)
+        for names, length, kinds in (
+            (("column", "low", "high", "left", "right"), nodes, "iu"),
+            (("roots", "outputs"), trees, "iu"),
+            (("base",), len(self.base), "f"),
+        ):
+            for name in names:
+                array = getattr(self, name)
+                shaped = array.shape == (length,) and array.dtype.kind in kinds
+                _require(shaped, f"{name} has the wrong type or length")
+        _require(self.leaves.dtype in (np.float32, np.float64), "leaves are not floats")
+        _require(self.leaves.ndim == 2 and self.leaves.shape[1] > 0, "leaves are not rows")
+        _require(max(nodes, len(self.leaves)) < LEAF, "there are too many nodes")
+        _require(np.isfinite(self.divisor) and self.divisor != 0, "the divisor is unusable")
+        _require(_within(self.column, 0, LEAF), "a column is out of range")
+        _require(_within(self.low, 0, 1 << 32) and _within(self.high, 0, 1 << 32), "not codes")
+        last_output = len(self.base) - self.leaves.shape[1]
+        _require(_within(self.outputs, 0, last_output + 1), "a tree adds to no output")
+        for references in (self.roots, self.left, self.right):
+            _require(_within(references, -len(self.leaves), nodes), "a node or leaf is not there")
+
+        starts = self._starts
+        _require(starts[0] == 0 and (np.diff(starts) > 0).all(), "trees do not lie in order")
+        ends, own = starts[1:].repeat(np.diff(starts)), np.arange(nodes)
+        for child in (self.left, self.right):
+            onward = (child < 0) | ((own < child) & (child < ends))
+            _require(onward.all(), "a child is not after its parent in the same tree")
+
+    def scores(self, stacked: Partials) -> NDArray[np.floating[Any]]:
+        """Turn (width, ticks) codes into raw (outputs, ticks) scores."""
+        if stacked.ndim != 2 or len(stacked) < self._width:
+            raise ValueError(f"expected {self._width} columns of codes, got shape {stacked.shape}")
+        plan = self._plans.get(stacked.dtype) or self._plan(stacked.dtype)
+        if not (stacked.flags.c_contiguous and stacked.flags.writeable):
+            stacked = stacked.copy()  # Any other layout would be compiled anew.
+        narrow = self.leaves.shape[1] == 1
+        shape = (len(self.base), stacked.shape[1])
+        sums = np.empty(shape if narrow else shape[::-1], self.leaves.dtype)
+        scores = sums if narrow else sums.T
+        scores[:] = self.base[:, None]
+        jit(add_trees, *CALLEES)(plan, stacked, sums)
+        if self.divisor != 1:
+            sums /= sums.dtype.type(self.divisor)
+        return scores
+
+    @cached_property
+    def _width(self) -> int:
+        return int(self.column.max()) + 1 if len(self.column) else 0
+
+    @cached_property
+    def _starts(self) -> Ints:
+        """Where each tree that has nodes begins, and where the last ends."""
+        return np.append(self.roots[self.roots >= 0].astype(np.int64), len(self.column))
+
+    @cached_property
+    def _plans(self) -> dict[np.dtype[Any], Plan]:
+        return {}
+
+    def _plan(self, code_type: np.dtype[Any]) -> Plan:
+        if code_type not in (np.uint8, np.uint16, np.uint32):
+            raise ValueError(f"expected codes as uint8, uint16 or uint32, got {code_type}")
+        children = np.column_stack([self.right, self.left]).astype(np.int32)
+        nodes = np.empty((len(children), 5), np.uint32)
+        nodes[:, 0], nodes[:, 1], nodes[:, 2] = self.column, self.low, self.high
+        nodes[:, 3:] = _references(children)
+
+        highest = np.iinfo(code_type).max
+        ranges = np.minimum(nodes[:, 1:3], highest).astype(code_type)
+        ranges[nodes[:, 1] > highest] = (1, 0)
+
+        starts, leaving = self._starts, children.ravel() < 0
+        exits_before = np.append(0, leaving.cumsum())
+        sizes, first_exits = np.diff(starts), exits_before[2 * starts]
+        places = np.where(
+            leaving,
+            exits_before[:-1] + (sizes - first_exits[:-1]).repeat(2 * sizes),
+            children.ravel() - starts[:-1].repeat(2 * sizes),
+        )
+        trees = np.zeros((len(self.roots), 4), np.int64)
+        trees[:, 0], trees[:, 1] = _references(self.roots), self.outputs
+        trees[self.roots >= 0, 2] = sizes * (sizes + np.diff(first_exits) <= _SWEEP_PLACES)
+        trees[self.roots >= 0, 3] = first_exits[:-1]
+
+        exits = (~children.ravel()[leaving]).astype(np.uint32)
+        leaves = np.require(self.leaves, requirements="CW")
+        places = places.astype(np.uint8).reshape(-1, 2)
+        plan = Plan(trees, nodes, ranges, places, exits, leaves[exits, 0], leaves)
+        return self._plans.setdefault(code_type, plan)
+
+
+def _references(children: NDArray[np.int32]) -> NDArray[np.uint32]:
+    return np.where(children < 0, (~children).astype(np.uint32) | LEAF, children.astype(np.uint32))
+
+
+def _within(values: NDArray[Any], least: int, limit: int) -> bool:
+    return not values.size or (least <= int(values.min()) and int(values.max()) < limit)
+
+
+def _require(holds: bool | np.bool_, fault: str) -> None:
+    if not holds:
+        raise ValueError(f"tree head: {fault}")
