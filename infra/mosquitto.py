@@ -11,6 +11,7 @@ from thinwire.infra.server import LOOPBACK, NotInstalled, Server
 TUNING = """\
 persistence false
 set_tcp_nodelay true
+max_inflight_messages 1000
 max_queued_messages 100000
 max_queued_bytes 67108864
 """
