@@ -1,8 +1,16 @@
 """The `[recording]` table: how to read recorded data."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, fields
+from fractions import Fraction
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 
-from thinwire.bundle.keys import Keys
+from thinwire.bundle.keys import Keys, parse_duration
+from thinwire.operators.errors import UserError, suggest
+
+TIME_UNITS_NS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1, "excel": 86_400 * 10**9}
+
+_HERTZ = re.compile(r"\s*(\d{1,9}(?:\.\d{1,20})?)\s*(?:hz)?\s*", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -12,9 +20,111 @@ class RecordingSpec:
     time: tuple[str, ...] = ()
     site: str | None = None
     target: str | None = None
+    time_format: str | None = None
+    """A strftime pattern, or one of `TIME_UNITS_NS`."""
+    time_zone: tuple[tuple[str, str], ...] = ()
+    """Pairs of a glob of file names and a zone. The first match applies."""
+    rate: Fraction | None = None
+    """Rows a second, where rows have no time."""
+    device: str | None = None
+    channel: str | None = None
+    value: str | None = None
+    files: str | None = None
+    """A pattern of file names, in which {site} and {device} stand for those names."""
+    columns: tuple[str, ...] = ()
+    header: int | None = None
+    """The row that names the columns, counted from 1. Zero for none."""
+    separator: str | None = None
+    decimal: str | None = None
+    missing: tuple[str, ...] = ()
+    text: tuple[str, ...] = ()
 
 
 def parse_recording(keys: Keys) -> RecordingSpec:
     """Validate a `[recording]` table."""
-    keys.allow("time", "site", "target")
-    return RecordingSpec(keys.texts("time"), keys.get("site", str), keys.get("target", str))
+    keys.allow(*(field.name for field in fields(RecordingSpec)))
+    if "channel" in keys.values or "value" in keys.values:
+        keys.require("channel", '"entity_id"')
+        keys.require("value", '"state"')
+    if "rate" in keys.values and "time" in keys.values:
+        raise keys.error("rate", "is for rows that have no time. Leave out either time or rate.")
+    time_format = keys.get("time_format", str)
+    if time_format is not None and "%" not in time_format and time_format not in TIME_UNITS_NS:
+        raise keys.error(
+            "time_format",
+            f'expected a pattern such as "%d/%m/%Y %H:%M" or one of {", ".join(TIME_UNITS_NS)}, '
+            f'got "{time_format}".',
+        )
+    separator = keys.get("separator", str)
+    if separator is not None and (len(separator.encode()) != 1 or separator in '"\r\n'):
+        raise keys.error("separator", f'expected one character such as ";", got {separator!r}.')
+    header = 0 if keys.values.get("header") is False else keys.get("header", int)
+    if header is not None and header < 0:
+        raise keys.error("header", f"expected a row number from 1, or false, got {header}.")
+    return RecordingSpec(
+        time=keys.texts("time"),
+        site=keys.get("site", str),
+        target=keys.get("target", str),
+        time_format=time_format,
+        time_zone=_parse_zones(keys),
+        rate=_parse_rate(keys),
+        device=keys.get("device", str),
+        channel=keys.get("channel", str),
+        value=keys.get("value", str),
+        files=_parse_files(keys),
+        columns=keys.texts("columns"),
+        header=header,
+        separator=separator,
+        decimal=keys.choice("decimal", (".", ","), "") or None,
+        missing=_parse_missing(keys),
+        text=keys.texts("text"),
+    )
+
+
+def _parse_zones(keys: Keys) -> tuple[tuple[str, str], ...]:
+    given = keys.values.get("time_zone", {})
+    zones = given if isinstance(given, dict) else {"*": given}
+    for zone in map(str, zones.values()):
+        try:
+            ZoneInfo(zone)
+        except (ZoneInfoNotFoundError, ValueError, OSError) as error:
+            hint = suggest(zone, available_timezones())
+            raise keys.error(
+                "time_zone", f'expected a zone such as "Europe/Berlin", got "{zone}".{hint}'
+            ) from error
+    return tuple(zones.items())
+
+
+def _parse_rate(keys: Keys) -> Fraction | None:
+    if "rate" not in keys.values:
+        return None
+    text = str(keys.values["rate"])
+    try:
+        hertz = _HERTZ.fullmatch(text)
+        rate = Fraction(hertz[1]) if hertz else Fraction(10**9, parse_duration(text))
+    except (UserError, ZeroDivisionError):
+        rate = Fraction(0)
+    if not rate:
+        raise keys.error("rate", f'expected "25Hz", or a period such as "40ms", got "{text}".')
+    return rate
+
+
+def _parse_files(keys: Keys) -> str | None:
+    pattern = keys.get("files", str)
+    holes = re.findall(r"\{.*?\}", pattern or "")
+    if len(set(holes) & {"{site}", "{device}"}) != len(holes):
+        raise keys.error(
+            "files", f'expected {{site}} and {{device}} once at most, got "{pattern}".'
+        )
+    for key in ("site", "device"):
+        if f"{{{key}}}" in holes and key in keys.values:
+            raise keys.error("files", f"the {key} already comes from a column. Leave out one.")
+    return pattern
+
+
+def _parse_missing(keys: Keys) -> tuple[str, ...]:
+    given = keys.values.get("missing", [])
+    markers = given if isinstance(given, list | tuple) else [given]
+    if not all(type(marker) in (str, int, float) for marker in markers):
+        raise keys.error("missing", f'expected a list such as [-200, "ERR"], got {given!r}.')
+    return tuple(str(marker).strip().lower() for marker in markers)

@@ -1,20 +1,33 @@
-"""Recorded data as blocks of readings."""
+"""Recorded data as blocks of readings.
 
-from collections.abc import Iterator, Sequence
+A `table` gives cells, its `layout` gives each row a site, a time and an origin, and `cells` turns
+text into numbers. Rows that are already wide and in order go straight out; all others pass through
+the `spool` and `widen`.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from os import PathLike
-from typing import Any, Self, TypeAlias
+from functools import cached_property, partial
+from typing import NamedTuple, Self
 
 import numpy as np
 import polars as pl
 
 from thinwire.bundle.recording_spec import RecordingSpec
-from thinwire.operators.blocks import Readings
+from thinwire.operators.blocks import Floats, Ints, Readings
 from thinwire.operators.channels import Channel
-from thinwire.operators.errors import UserError, suggest
-from thinwire.recordings.spool import site_order
+from thinwire.operators.errors import UserError
+from thinwire.recordings.cells import MAX_CATEGORIES, CellReader, Profile, find_gone
+from thinwire.recordings.layout import Chunk, Layout, Origin
+from thinwire.recordings.sources import RecordingsLike, open_tables
+from thinwire.recordings.spool import Spool
+from thinwire.recordings.survey import Survey
+from thinwire.recordings.table import ROW, Names, Table, hint
+from thinwire.recordings.times import settle_day_first
+from thinwire.recordings.widen import stack, stretches, widen
 
-RecordingsLike: TypeAlias = str | PathLike[str] | pl.DataFrame | Sequence[Any] | Any
+__all__ = ["Recording", "RecordingStatistics", "RecordingsLike", "open_recording"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,77 +38,213 @@ class RecordingStatistics:
     """Rows, by cause."""
 
 
+class _Feed(NamedTuple):
+    """The rows of one origin in one table."""
+
+    group: int
+    """The same for all feeds of the same channels."""
+    columns: dict[str, str]
+    """The table's column for each channel."""
+
+
+def open_recording(
+    sources: RecordingsLike, spec: RecordingSpec, step_ns: int | None = None
+) -> "Recording":
+    """Open files or data frames as one recording. `step_ns` helps to tell the unit of times."""
+    return Recording(open_tables(sources, spec), spec, step_ns)
+
+
 class Recording:
     """One or more tables, seen as wide rows in site and time order."""
 
-    def __init__(self, frame: pl.DataFrame, spec: RecordingSpec) -> None:
-        time = frame[spec.time[0] if spec.time else "time"]
-        self._times = (time.str.to_datetime() if time.dtype == pl.String else time).dt.epoch("ns")
-        self._sites = (
-            frame[spec.site].cast(pl.String)
-            if spec.site
-            else pl.repeat("default", frame.height, eager=True)
+    def __init__(self, tables: Sequence[Table], spec: RecordingSpec, step_ns: int | None) -> None:
+        self._spec = spec
+        self.layouts = [Layout(table, spec, step_ns) for table in tables]
+        settle_day_first([layout.clock for layout in self.layouts if layout.clock])
+        self._survey = Survey(self.layouts, spec, step_ns)
+        self.label = tables[0].label + " and the other recordings" * (len(tables) > 1)
+        self.devices: dict[str, str] = {}
+        """The device of each channel, where a column or a file name gives it."""
+        self._dtypes: dict[str, set[pl.DataType]] = {}
+        self._groups: dict[frozenset[str], int] = {}
+        self._feeds = list(map(self._name_feeds, self.layouts, self._survey.origins))
+        self.columns = tuple(self._dtypes)
+        """Every column but those that give the time, site, device or channel."""
+        self.float32 = frozenset(
+            name for name, dtypes in self._dtypes.items() if dtypes == {pl.Float32()}
         )
-        self._frame = frame
-        self.columns = tuple(c for c in frame.columns if c not in (time.name, spec.site))
-        self.rows = frame.height
-        self.float32 = frozenset(c for c in self.columns if frame[c].dtype == pl.Float32)
+        self._names = Names(self.columns)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        pass
+        """Nothing stays open: each pass removes its own temporary file."""
 
-    def find(self, name: str) -> str | None:
-        """Return the column that `name` means."""
-        return next((c for c in self.columns if c.casefold() == name.casefold()), None)
-
-    def categories(self, column: str) -> tuple[str, ...] | None:
-        """Return the sorted texts of a column, or None if it holds numbers."""
-        cells = self._cells(column)
-        if cells.dtype.is_numeric() or cells.dtype == pl.Boolean:
-            return None
-        return tuple(sorted(cells.cast(pl.String).drop_nulls().unique()))
+    @cached_property
+    def rows(self) -> int:
+        """How many wide rows `blocks` yields."""
+        if len(self._groups) == 1:
+            return self._survey.rows
+        return sum(len(block.times_ns) for block in self.blocks(()))
 
     def statistics(self) -> RecordingStatistics:
         """Return what was set aside."""
-        return RecordingStatistics({})
+        return RecordingStatistics(dict(self._survey.set_aside))
+
+    def find(self, name: str) -> str | None:
+        """Return the column that `name` means, whatever its letter case and surrounding space."""
+        return self._names.find(name)
+
+    def require(self, name: str) -> str:
+        """Return the column that `name` means, or refuse it with the nearest."""
+        if (column := self.find(name)) is None:
+            raise UserError(f'{self.label}: there is no column "{name}".{hint(name, self.columns)}')
+        return column
+
+    def categories(self, column: str) -> tuple[str, ...] | None:
+        """Return the sorted texts of a column, or None if it holds numbers."""
+        column = self.require(column)
+        if not self._may_be_text(column):
+            return None
+        profile = self._profiles[column]
+        is_label = column == self.find(self._spec.target or "") and profile.switches > 0
+        is_label &= any(text.lower() not in ("true", "false") for text in profile.texts)
+        is_text = profile.others > profile.numbers or (
+            not profile.numbers and (is_label or profile.others > 0)
+        )
+        if not is_text and column not in self._declared_text:
+            return None
+        if profile.numbers and column not in self._declared_text:
+            profile = self._profile({column}, {column})[column]
+        if len(profile.texts) > MAX_CATEGORIES:
+            raise UserError(
+                f'{self.label}: column "{column}": expected at most {MAX_CATEGORIES:,} different '
+                "texts. Leave it out of the devices' channels."
+            )
+        return tuple(sorted(profile.texts))
 
     def blocks(self, channels: Sequence[Channel]) -> Iterator[Readings]:
-        """Yield the readings of `channels`, one site a block."""
-        values = np.empty((len(channels), self.rows))
-        for row, channel in zip(values, channels, strict=True):
-            cells = self._cells(channel.name)
-            if (known := channel.categories) is not None:
-                cells = cells.cast(pl.String)
-                codes = cells.replace_strict(known, range(len(known)), default=len(known))
-                cells = codes.set(cells.is_null(), None)
-            row[:] = cells.cast(pl.Float64).to_numpy()
-        names, times = tuple(channel.name for channel in channels), self._times.to_numpy()
-        for site in sorted(self._sites.unique(), key=site_order):
-            rows = np.flatnonzero((self._sites == site).to_numpy())
-            rows = rows[np.argsort(times[rows], kind="stable")]
-            yield Readings(site, times[rows], names, values.take(rows, axis=1))
+        """Yield the readings of `channels`, one site a block, in site and time order."""
+        return self._blocks(channels, [self.require(channel.name) for channel in channels])
 
-    def _cells(self, name: str) -> pl.Series:
-        if (column := self.find(name)) is None:
-            raise UserError(f'the recording has no column "{name}".{suggest(name, self.columns)}')
-        return self._frame[column]
+    def _blocks(self, channels: Sequence[Channel], columns: list[str]) -> Iterator[Readings]:
+        names = tuple(channel.name for channel in channels)
+        held = [
+            [index for index, column in enumerate(columns) if column in group]
+            for group in self._groups
+        ]
+        places = np.full((max(map(len, held)), len(held)), -1)
+        for group, indices in enumerate(held):
+            places[: len(indices), group] = indices
+        readers: dict[tuple[str, int], CellReader] = {}
+
+        def read(layout: Layout, feed: _Feed, chunk: Chunk) -> list[pl.Series]:
+            slots, rows = [], chunk.cells[ROW]
+            for index in held[feed.group]:
+                source, key = feed.columns[columns[index]], (layout.table.label, index)
+                if key not in readers:
+                    where = partial(_where, layout.table.label, source, columns[index])
+                    decimal = partial(layout.decimal, source)
+                    readers[key] = CellReader(
+                        where, self._spec, channels[index].categories, decimal
+                    )
+                slots.append(readers[key].read(chunk.cells[source], rows))
+            return slots
+
+        for keys, groups, slots in self._sorted(set(columns), read, len(places)):
+            for stretch in stretches(keys, groups, slots):
+                blocks = stack(stretch) if len(held) == 1 else widen(stretch, places, names)
+                any_gone = any(reader.saw_gone for reader in readers.values())
+                for times, values in blocks:
+                    yield _readings(stretch.site, times, names, values, any_gone)
+            del keys, slots, stretch, blocks
+
+    def _sorted(
+        self,
+        columns: Collection[str],
+        read: Callable[[Layout, _Feed, Chunk], list[pl.Series]],
+        width: int,
+    ) -> Iterator[tuple[pl.DataFrame, Ints, list[pl.Series]]]:
+        if self._survey.in_order and len(self._groups) == 1:
+            for layout, feed, chunk in self._chunks(columns):
+                yield chunk.keys, np.zeros(chunk.keys.height, np.int64), read(layout, feed, chunk)
+                del chunk
+            return
+        with Spool() as spool:
+            for layout, feed, chunk in self._chunks(columns):
+                slots = [slot.cast(pl.Float64) for slot in read(layout, feed, chunk)]
+                slots += [pl.Series(np.full(chunk.keys.height, np.nan))] * (width - len(slots))
+                groups = pl.Series("group", np.full(chunk.keys.height, feed.group, np.int32))
+                numbered = (slot.alias(str(index)) for index, slot in enumerate(slots))
+                spool.add(pl.DataFrame([chunk.keys["site"], chunk.keys["time"], groups, *numbered]))
+                del chunk, slots
+            for rows in spool.sorted():
+                yield rows, rows["group"].to_numpy(), rows.get_columns()[3:]
+
+    def _chunks(self, columns: Collection[str]) -> Iterator[tuple[Layout, _Feed, Chunk]]:
+        counted: Counter[tuple[str, ...]] = Counter()
+        for layout, feeds in zip(self.layouts, self._feeds, strict=True):
+            sources = [
+                source
+                for feed in feeds.values()
+                for name, source in feed.columns.items()
+                if name in columns
+            ]
+            for whole in layout.chunks(sources, counted):
+                for origin, chunk in layout.origins(whole):
+                    if origin not in feeds:
+                        raise UserError(f"{layout.table.label} changed while it was being read.")
+                    yield layout, feeds[origin], chunk
+                # Each generator lets go of its chunk, so that two are never in memory at once.
+                del whole, chunk
+
+    def _name_feeds(self, layout: Layout, origins: Collection[Origin]) -> dict[Origin, _Feed]:
+        feeds, earlier = {}, Names(self._dtypes)
+        for origin in origins:
+            given, columns = layout.channels(origin), {}
+            for name, source in given.items():
+                known = earlier.find(name)
+                name = name if known is None or known in given else known
+                columns[name] = source
+                self._dtypes.setdefault(name, set()).add(layout.table.schema[source])
+                if origin.device:
+                    self.devices[name] = origin.device
+            group = self._groups.setdefault(frozenset(columns), len(self._groups))
+            feeds[origin] = _Feed(group, columns)
+        return feeds
+
+    def _may_be_text(self, column: str) -> bool:
+        return column in self._declared_text or pl.String() in self._dtypes[column]
+
+    @cached_property
+    def _declared_text(self) -> set[str]:
+        return {*filter(None, map(self.find, self._spec.text))} | {
+            name
+            for name, dtypes in self._dtypes.items()
+            if any(dtype in (pl.Categorical, pl.Enum) for dtype in dtypes)
+        }
+
+    @cached_property
+    def _profiles(self) -> dict[str, Profile]:
+        return self._profile(set(filter(self._may_be_text, self.columns)), self._declared_text)
+
+    def _profile(self, columns: set[str], declared: set[str]) -> dict[str, Profile]:
+        profiles: dict[str, Profile] = defaultdict(Profile)
+        for _, feed, chunk in self._chunks(columns):
+            for name in columns & feed.columns.keys():
+                profiles[name].add(chunk.cells[feed.columns[name]], self._spec, name in declared)
+        return profiles
 
 
-def open_recording(
-    sources: RecordingsLike, spec: RecordingSpec, step_ns: int | None = None
-) -> Recording:
-    """Open files or data frames as one recording."""
-    frames = []
-    for source in sources if isinstance(sources, list | tuple) else [sources]:
-        if isinstance(source, str | PathLike):
-            path = str(source)
-            source = (
-                pl.read_parquet(path)
-                if path.endswith(".parquet")
-                else pl.read_csv(path, infer_schema_length=None)
-            )
-        frames.append(source if isinstance(source, pl.DataFrame) else pl.from_pandas(source))
-    return Recording(pl.concat(frames, how="diagonal_relaxed"), spec)
+def _where(label: str, column: str, channel: str, row: int) -> str:
+    return f'{label}: row {row}, column "{column}"' + f' ("{channel}")' * (channel != column)
+
+
+def _readings(
+    site: str, times: Ints, names: tuple[str, ...], values: Floats, any_gone: bool
+) -> Readings:
+    if not any_gone or not (gone := find_gone(values)).any():
+        return Readings(site, times, names, values)
+    values[gone] = np.nan
+    return Readings(site, times, names, values, gone)

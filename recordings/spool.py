@@ -17,6 +17,8 @@ from typing import IO, NamedTuple, Self
 import numpy as np
 import polars as pl
 
+from thinwire.operators.blocks import Ints
+
 MEMORY_BYTES = 16 << 20
 PIECES_A_RUN = 32
 """Also the most runs that are merged at once, so that a piece of each fits in memory."""
@@ -135,16 +137,29 @@ def _size(frame: pl.DataFrame) -> int:
     return int(frame.estimated_size()) + 16 * frame.height * frame.dtypes.count(pl.String())
 
 
+def in_order(frame: pl.DataFrame) -> bool:
+    """Whether rows are in site and time order."""
+    return _rising(_keys(frame))
+
+
 def _sort(frame: pl.DataFrame, *ties: str) -> pl.DataFrame:
-    stretches = frame["site"].rle().struct.unnest()
+    keys = _keys(frame, *ties)
+    return frame if _rising(keys) else frame[np.lexsort(keys[::-1])]
+
+
+def _keys(frame: pl.DataFrame, *ties: str) -> list[Ints]:
+    stretches = frame["site"].rle().struct
     sites = sorted(stretches["value"].unique(), key=site_order)
     ranks = stretches["value"].cast(pl.Enum(sites)).to_physical().to_numpy()
-    keys = [np.repeat(ranks, stretches["len"].to_numpy())]
-    keys += [frame[name].to_numpy() for name in ("time", *ties)]
-    rising = np.ones(frame.height - 1, dtype=bool)
+    others = (frame[name].to_numpy() for name in ("time", *ties))
+    return [np.repeat(ranks, stretches["len"].to_numpy()), *others]
+
+
+def _rising(keys: list[Ints]) -> bool:
+    rising = np.ones(len(keys[0]) - 1, dtype=bool)
     for key in reversed(keys):
         rising = (key[1:] > key[:-1]) | ((key[1:] == key[:-1]) & rising)
-    return frame if rising.all() else frame[np.lexsort(keys[::-1])]
+    return bool(rising.all())
 
 
 def _count_before(rows: pl.DataFrame, site: str, time: int) -> int:

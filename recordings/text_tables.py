@@ -1,0 +1,160 @@
+"""Tables in text files, plain or gzipped: delimited, and JSON Lines."""
+
+import codecs
+import gzip
+import io
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import polars as pl
+
+from thinwire.bundle.recording_spec import RecordingSpec
+from thinwire.operators.errors import UserError
+from thinwire.recordings.dialect import find_dialect
+from thinwire.recordings.table import ROW, Table, reading
+
+CHUNK_BYTES = 2 << 20
+MAX_ROW_BYTES = 16 << 20
+
+_TEXT = "Parquet, or CSV or JSON Lines in UTF-8"
+_SPILL = "\0spill"
+
+
+def open_text(path: Path, spec: RecordingSpec) -> Table:
+    """Open a text file as whichever kind its first lines show."""
+    with reading(str(path), _TEXT):
+        head = next(_whole_lines(path), b"").decode()
+    if not head.strip():
+        raise UserError(f"{path}: the file is empty.")
+    if "\0" in head[:100]:
+        raise UserError(f"{path}: expected {_TEXT}, got binary data. Save it as one of those.")
+    if re.match(r"\s*\[\s*[\[{]", head):
+        raise UserError(f"{path}: expected one JSON object a line, got an array.")
+    return JsonTable(path) if head.lstrip().startswith("{") else DelimitedTable(path, head, spec)
+
+
+def _whole_lines(path: Path, quoted: bool = False) -> Iterator[bytes]:
+    with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+        block = file.read(CHUNK_BYTES).removeprefix(codecs.BOM_UTF8)
+        while block:
+            lines = [block]
+            size, quotes = 0, block.count(b'"') if quoted else 0
+            while (not lines[-1].endswith(b"\n") or quotes % 2) and (
+                line := file.readline(MAX_ROW_BYTES)
+            ):
+                lines.append(line)
+                size, quotes = size + len(line), quotes + line.count(b'"') * quoted
+                if size >= MAX_ROW_BYTES:
+                    raise UserError(f"{path}: a row is over 16 MB long, or a quote is left open.")
+            block = b"".join(lines)
+            yield block if b"\n" in block else block.replace(b"\r", b"\n")
+            block = file.read(CHUNK_BYTES)
+
+
+class DelimitedTable(Table):
+    """CSV and its kin. Every cell is text."""
+
+    def __init__(self, path: Path, head: str, spec: RecordingSpec) -> None:
+        self.label, self.path = str(path), path
+        self._dialect = find_dialect(head, spec, self.label)
+        self.schema = dict.fromkeys(self._dialect.names, pl.String())
+        # An inch mark within a cell opens no quote, so heed quotes only where cells start with one.
+        self._quote = re.compile(rb'"(?<![^\n %s]")' % re.escape(self._dialect.separator.encode()))
+        self._quoted = bool(self._quote.search(head.encode()))
+
+    def chunks(self, columns: Sequence[str]) -> Iterator[pl.DataFrame]:
+        assert self.path is not None
+        skip = self._dialect.skip_lines
+        row = skip + 1
+        with reading(self.label, "CSV in UTF-8, with every quote closed"):
+            for block in _whole_lines(self.path, self._quoted):
+                if skip:
+                    block, skip = b"".join(block.split(b"\n", skip)[skip:]), 0
+                if block:
+                    chunk, rows = self._parse(self._tidy(block), columns, row)
+                    row += rows
+                    yield chunk
+
+    def _tidy(self, block: bytes) -> bytes:
+        if self._dialect.separator == " ":
+            block = block.replace(b"\t", b" ")
+            while b"  " in block:
+                block = block.replace(b"  ", b" ")
+            return block.replace(b"\n ", b"\n").removeprefix(b" ")
+        separator = self._dialect.separator.encode()
+        return block.replace(separator + b' "', separator + b'"') if self._quoted else block
+
+    def _parse(self, block: bytes, columns: Sequence[str], row: int) -> tuple[pl.DataFrame, int]:
+        chunk = self._read(block, columns or list(self.schema)[:1])
+        rows = chunk.height
+        blank = _blank(chunk)
+        if blank.any():
+            blank = _blank(self._read(block, list(self.schema)))
+        chunk = chunk.with_columns(pl.int_range(row, row + rows).alias(ROW))
+        spilt = chunk.filter(pl.col(_SPILL).str.strip_chars() != "")
+        if spilt.height:
+            raise UserError(
+                f"{self.label}: row {spilt[ROW][0]}: expected {len(self.schema)} cells, got more. "
+                f'Put quotes around cells that contain "{self._dialect.separator}", or set '
+                "recording.separator or recording.header."
+            )
+        return chunk.filter(~blank)[[*columns, ROW]], rows
+
+    def _read(self, block: bytes, columns: Sequence[str]) -> pl.DataFrame:
+        wanted = {*columns, _SPILL}
+        schema = {**self.schema, _SPILL: pl.String()}
+        return pl.read_csv(
+            block,
+            has_header=False,
+            schema=schema,
+            columns=[index for index, name in enumerate(schema) if name in wanted],
+            separator=self._dialect.separator,
+            quote_char='"' if self._quote.search(block) else None,
+            truncate_ragged_lines=True,
+            missing_columns="insert",
+            extra_columns="ignore",
+        )
+
+
+def _blank(chunk: pl.DataFrame) -> pl.Series:
+    blank = pl.repeat(True, chunk.height, eager=True)
+    for cells in chunk:
+        blank &= (cells.str.strip_chars() == "").fill_null(True)
+        if not blank.any():
+            break
+    return blank
+
+
+class JsonTable(Table):
+    """One JSON object a line. A nested value is the column `outer.inner`."""
+
+    def __init__(self, path: Path) -> None:
+        self.label, self.path = str(path), path
+        self.schema = {}
+        for chunk in self._objects():
+            for name, dtype in chunk.schema.items():
+                known = self.schema.setdefault(name, dtype)
+                if dtype not in (known, pl.Null):
+                    numbers = dtype.is_numeric() and known.is_numeric()
+                    mixed = pl.Float64() if numbers else pl.String()
+                    self.schema[name] = dtype if known == pl.Null else mixed
+
+    def chunks(self, columns: Sequence[str]) -> Iterator[pl.DataFrame]:
+        row = 1
+        for chunk in self._objects():
+            rows = pl.int_range(row, row + chunk.height, eager=True).alias(ROW)
+            absent = pl.repeat(None, chunk.height, eager=True)
+            cells = [chunk.get_column(name, default=absent).alias(name) for name in columns]
+            with reading(self.label, "values of one kind under each name"):
+                yield pl.DataFrame([*(each.cast(self.schema[each.name]) for each in cells), rows])
+            row += chunk.height
+
+    def _objects(self) -> Iterator[pl.DataFrame]:
+        assert self.path is not None
+        with reading(self.label, "one JSON object a line"):
+            for block in filter(bytes.strip, _whole_lines(self.path)):
+                chunk = pl.read_ndjson(io.BytesIO(block), infer_schema_length=None)
+                while any(dtype == pl.Struct for dtype in chunk.dtypes):
+                    chunk = chunk.unnest(pl.selectors.struct(), separator=".")
+                yield chunk
