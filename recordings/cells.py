@@ -32,6 +32,11 @@ def find_gone(values: Floats) -> Bools:
     return gone
 
 
+def is_scalar(dtype: pl.DataType) -> bool:
+    """Whether cells of this type can be read as numbers or categories."""
+    return not (dtype.is_nested() or dtype.is_temporal() or dtype in (pl.Binary, pl.Object))
+
+
 def _split_unit(texts: pl.Series) -> tuple[pl.Series, pl.Series]:
     texts = texts.str.replace("\N{MINUS SIGN}", "-", literal=True)
     texts = texts.str.replace_all(r"(\d)[\s'\u2019](\d{3})", "$1$2")
@@ -82,7 +87,7 @@ class Profile:
         cells = cells.drop_nulls()
         if not declared:
             plain = cells.cast(pl.Float64, strict=False)
-            self.numbers += plain.is_not_nan().sum().__int__()
+            self.numbers += int(plain.is_not_nan().sum())
             if not plain.null_count():
                 return
             cells = cells.filter(plain.is_null())
@@ -98,6 +103,14 @@ class Profile:
             # Among other words, "none" is one more class.
             is_class = ~is_missing | ((lower == "none") & ("none" not in spec.missing))
             self.texts.update(counts["text"].filter(is_class))
+
+    def is_text(self, is_target: bool) -> bool:
+        """Whether the column holds categories, rather than numbers with some junk among them."""
+        if self.numbers:
+            return self.others > self.numbers
+        # A channel's ON is 1, as it is live, but a target's classes keep their names.
+        named = is_target and any(text.lower() not in ("true", "false") for text in self.texts)
+        return self.others > 0 or (named and self.switches > 0)
 
 
 class CellReader:
@@ -125,7 +138,7 @@ class CellReader:
     def read(self, cells: pl.Series, rows: pl.Series) -> pl.Series:
         """Return Float32 or Float64 values, with null or NaN for no reading, or `GONE`."""
         dtype = cells.dtype
-        if dtype.is_nested() or dtype.is_temporal() or dtype in (pl.Binary, pl.Object):
+        if not is_scalar(dtype):
             raise UserError(f"{self._where(rows[0])}: expected numbers or text, got {dtype}.")
         if self._codes is not None:
             return self._read_categories(cells.cast(pl.String))

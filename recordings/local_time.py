@@ -12,7 +12,7 @@ _DAY_NS = 86_400 * 10**9
 
 
 def to_utc(local_ns: pl.Series, zone: str, later: pl.Series | None = None) -> pl.Series:
-    """Return UTC nanoseconds: null for a skipped time, and for a repeated one unless `later` says."""
+    """Return UTC nanoseconds: null if skipped, or if repeated and `later` does not say."""
     choice = pl.lit("null")
     if later is not None:
         choices = {True: "latest", False: "earliest"}
@@ -35,7 +35,7 @@ def settle_repeats(chunks: Iterable[pl.DataFrame], zone: str) -> dict[int, bool]
     if not repeated:
         return {}
     rows = pl.concat(repeated).with_columns((pl.col("time") // _DAY_NS).alias("day"))
-    later = {}
+    later: dict[int, bool] = {}
     for series in rows.partition_by(rows.drop(ROW, "time").columns):
         # A file may run from the newest row to the oldest.
         series = series.reverse() if falls > rises else series

@@ -18,7 +18,7 @@ from thinwire.bundle.recording_spec import RecordingSpec
 from thinwire.operators.blocks import Floats, Ints, Readings
 from thinwire.operators.channels import Channel
 from thinwire.operators.errors import UserError
-from thinwire.recordings.cells import MAX_CATEGORIES, CellReader, Profile, find_gone
+from thinwire.recordings.cells import MAX_CATEGORIES, CellReader, Profile, find_gone, is_scalar
 from thinwire.recordings.layout import Chunk, Layout, Origin
 from thinwire.recordings.sources import RecordingsLike, open_tables
 from thinwire.recordings.spool import Spool
@@ -73,6 +73,8 @@ class Recording:
         self.float32 = frozenset(
             name for name, dtypes in self._dtypes.items() if dtypes == {pl.Float32()}
         )
+        self.is_zoneless = self._survey.is_zoneless
+        """Whether times with no zone were taken as UTC."""
         self._names = Names(self.columns)
 
     def __enter__(self) -> Self:
@@ -102,18 +104,21 @@ class Recording:
             raise UserError(f'{self.label}: there is no column "{name}".{hint(name, self.columns)}')
         return column
 
+    def is_readable(self, column: str) -> bool:
+        """Whether a column holds numbers or categories, rather than times, lists or free text."""
+        if not all(map(is_scalar, self._dtypes[column])):
+            return False
+        profile = self._profiles[column] if self._may_be_text(column) else Profile()
+        return len(profile.texts) <= MAX_CATEGORIES or not profile.is_text(False)
+
     def categories(self, column: str) -> tuple[str, ...] | None:
         """Return the sorted texts of a column, or None if it holds numbers."""
         column = self.require(column)
         if not self._may_be_text(column):
             return None
         profile = self._profiles[column]
-        is_label = column == self.find(self._spec.target or "") and profile.switches > 0
-        is_label &= any(text.lower() not in ("true", "false") for text in profile.texts)
-        is_text = profile.others > profile.numbers or (
-            not profile.numbers and (is_label or profile.others > 0)
-        )
-        if not is_text and column not in self._declared_text:
+        is_target = column == self.find(self._spec.target or "")
+        if column not in self._declared_text and not profile.is_text(is_target):
             return None
         if profile.numbers and column not in self._declared_text:
             profile = self._profile({column}, {column})[column]

@@ -40,6 +40,7 @@ class Survey:
         if not self.rows:
             raise UserError(f"{layouts[0].table.label}: expected rows of readings, got none.")
         zoneless = [each for each, tally in zip(layouts, tallies, strict=True) if tally.zoneless]
+        self.is_zoneless = bool(zoneless)
         if zoneless and any(tally.zoned for tally in tallies):
             raise UserError(
                 f"{zoneless[0].table.label}: some times have no zone, while others in the "

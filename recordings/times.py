@@ -49,7 +49,9 @@ def find_time_columns(table: Table) -> tuple[str, ...]:
     """Return the columns that hold the time, going by their cells and then by their names."""
     kinds = {name: kind for name, kind in table.schema.items() if not kind.is_numeric()}
     sample = table.sample([name for name, kind in kinds.items() if _is_timelike(kind)]).head(50)
-    dates, clocks, whole = [], [], []
+    dates: list[str] = []
+    clocks: list[str] = []
+    whole: list[str] = []
     for cells in sample:
         texts = [text for text in _as_text([cells]).drop_nulls() if not text.isdigit()]
         matches = [match for match in map(_match, texts) if match]

@@ -1,0 +1,235 @@
+"""Drafting a pipeline file from a recording."""
+
+import json
+import re
+import textwrap
+import tomllib
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
+from os.path import commonprefix
+from typing import Any
+
+import numpy as np
+
+from thinwire.bundle.keys import UNITS_NS, Keys, format_duration
+from thinwire.bundle.pipeline import MIN_STEP_NS, SECOND_NS, load_pipeline
+from thinwire.bundle.recording_spec import RecordingSpec
+from thinwire.operators.channels import Channel
+from thinwire.operators.errors import UserError
+from thinwire.recordings.guess_devices import as_name, guess_devices
+from thinwire.recordings.guess_layout import Guess, guess_layout
+from thinwire.recordings.habits import Habit, observe
+from thinwire.recordings.recording import Recording, RecordingsLike
+
+_RECORDING_KEYS = [field.name for field in fields(RecordingSpec)]
+
+
+@dataclass(frozen=True, slots=True)
+class Draft:
+    """A pipeline file, and what was guessed to write it."""
+
+    text: str
+    guesses: tuple[str, ...]
+
+
+def draft_pipeline(
+    recordings: RecordingsLike,
+    *,
+    target: str | None = None,
+    name: str | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> Draft:
+    """Draft a commented pipeline file.
+
+    `settings` are keys to take as given, such as {"rate": "25Hz", "step": "40ms"}. A key of
+    `[recording]` may be written with or without "recording." in front.
+    """
+    given = {key.removeprefix("recording."): value for key, value in (settings or {}).items()}
+    given |= {key: value for key, value in (("target", target), ("name", name)) if value}
+    top = {key: Guess(value) for key, value in given.items() if key not in _RECORDING_KEYS}
+    step_ns = Keys(given, "--set").duration_ns("step") or None
+    layout = {key: value for key, value in given.items() if key in _RECORDING_KEYS}
+    recording, keys = guess_layout(recordings, layout, step_ns)
+    if "target" in keys:
+        target = recording.require(keys["target"].value)
+        keys["target"] = Guess(target)
+
+    habits, left_out = _choose_channels(recording, target)
+    timed = {channel: habit for channel, habit in habits.items() if len(habit.gaps_ns)}
+    if step_ns is None:
+        step_ns, reason = _guess_step(list(timed.values()))
+        top["step"] = Guess(format_duration(step_ns), reason)
+    top = {
+        "name": Guess(_guess_name(recording), "It names the MQTT and Kafka topics."),
+        "step": top["step"],
+        "max_delay": _guess_max_delay(step_ns),
+    } | top
+    holds = {} if "hold" in top else _guess_holds(timed, step_ns)
+    if len(holds) == len(habits) and len(set(holds.values())) == 1:
+        top["hold"], holds = next(iter(holds.values())), {}
+
+    devices = guess_devices(list(habits), recording.devices)
+    columns = sorted((column.casefold(), column) for column in recording.columns)
+    tables = {"": top, "recording": {key: keys[key] for key in _RECORDING_KEYS if key in keys}}
+    for device, channels in devices.items():
+        tables[f"devices.{device}"] = {"channels": Guess(_as_globs(channels, columns))}
+    tables |= {f"channels.{_toml(channel)}": {"hold": hold} for channel, hold in holds.items()}
+    notes = [
+        f"Devices, going by the channels' names: {', '.join(devices)}.",
+        *(f"Left out, {why}: {', '.join(names)}." for why, names in left_out.items()),
+        *_notes(recording, keys),
+    ]
+    return _write(tables, notes)
+
+
+def _choose_channels(
+    recording: Recording, target: str | None
+) -> tuple[dict[str, Habit], dict[str, list[str]]]:
+    """Return the columns that are worth a channel, and the others by reason."""
+    channels, reasons = [], {}
+    for column in recording.columns:
+        if column != target and not recording.is_readable(column):
+            reasons[column] = "being neither numbers nor categories"
+        else:
+            channels.append(Channel(column, recording.categories(column)))
+    habits = observe(recording, channels)
+    goal = habits.pop(target) if target else None
+    if goal is not None and not goal.readings:
+        raise UserError(f'{recording.label}: the target, "{target}", is empty in every row.')
+    for column, habit in habits.items():
+        if not habit.readings:
+            reasons[column] = "being empty"
+        elif habit.low == habit.high:
+            reasons[column] = "never changing"
+        elif habit.is_counter:
+            reasons[column] = "only counting rows or time"
+        elif goal is not None and habit.restates(goal):
+            reasons[column] = "restating the target"
+        elif habit.is_text and habit.high > max(habit.readings / 2, 50):
+            reasons[column] = "being free text"
+    left_out: dict[str, list[str]] = {}
+    for column, reason in reasons.items():
+        left_out.setdefault(reason, []).append(column)
+    kept = {column: habit for column, habit in habits.items() if column not in reasons}
+    if not kept:
+        why = "; ".join(f"{', '.join(names)} for {reason}" for reason, names in left_out.items())
+        raise UserError(
+            f"{recording.label}: expected a column of readings besides the time and the target."
+            + f" Left out: {why}." * bool(why)
+        )
+    return kept, left_out
+
+
+def _guess_name(recording: Recording) -> str:
+    paths = [layout.table.path for layout in recording.layouts]
+    return as_name(commonprefix([path.name.split(".")[0] for path in paths if path]), "sensors")
+
+
+def _guess_step(habits: Sequence[Habit]) -> tuple[int, str]:
+    if not habits:
+        raise UserError("no channel has readings at two times, so the step is unknown. Set step.")
+    regular = [habit for habit in habits if habit.is_regular]
+    if not regular:
+        period_ns = float(np.median([habit.period_ns for habit in habits]))
+        return _round_down(period_ns, 1), "Readings come at no fixed rate; this is a usual gap."
+    fastest = min(regular, key=lambda habit: habit.period_ns)
+    period_ns = fastest.period_ns
+    if period_ns >= MIN_STEP_NS and np.mean(np.abs(fastest.gaps_ns - period_ns) <= 1) > 0.9:
+        return round(period_ns), "The time from one reading to the next."
+    # A step a little short loses no reading, since a tick that it leaves empty is filled.
+    short_ns = _round_down(1.01 * period_ns, 1)
+    step_ns = short_ns if short_ns > 0.9 * period_ns else _round_down(1.01 * period_ns, 2)
+    return step_ns, f"Readings come about every {period_ns / SECOND_NS:.3g} s, with jitter."
+
+
+def _round_down(duration_ns: float, digits: int) -> int:
+    duration_ns = max(duration_ns, MIN_STEP_NS)
+    unit_ns = next(size for size in UNITS_NS.values() if size <= duration_ns)
+    grain_ns = int(unit_ns * 10.0 ** (len(str(int(duration_ns // unit_ns))) - digits))
+    return int(duration_ns // grain_ns * grain_ns)
+
+
+def _guess_max_delay(step_ns: int) -> Guess:
+    if 2 * step_ns > SECOND_NS:
+        reason = "Each tick is sent at once. A multiple of the step sends fewer bytes, later."
+        return Guess(format_duration(step_ns), reason)
+    ticks = min(SECOND_NS // step_ns, 1000)
+    reason = f"A frame holds {ticks} ticks. Longer sends fewer bytes, later."
+    return Guess(format_duration(ticks * step_ns), reason)
+
+
+def _guess_holds(habits: Mapping[str, Habit], step_ns: int) -> dict[str, Guess]:
+    holds = {}
+    for channel, habit in habits.items():
+        longest_ns = float(np.quantile(habit.gaps_ns, 0.9))
+        if longest_ns <= 1.5 * step_ns or (habit.is_regular and habit.period_ns <= 1.5 * step_ns):
+            continue
+        if not habit.is_regular and habit.repeats < 0.05 * habit.readings:
+            holds[channel] = Guess("until_change", "It seems to report only when it changes.")
+        else:
+            gap_ns = habit.period_ns if habit.is_regular else longest_ns
+            hold = format_duration(round(3 * gap_ns / step_ns) * step_ns)
+            holds[channel] = Guess(hold, "Readings are rarer than ticks, so each is kept a while.")
+    return holds
+
+
+def _as_globs(channels: list[str], columns: list[tuple[str, str]]) -> list[str]:
+    """Return one glob if it means just these channels. `columns` are folded and sorted."""
+    prefix = re.sub(r"[^-_./ ]*$", "", commonprefix(channels))
+    after = bisect_left(columns, (prefix.casefold(), "")) + len(channels)
+    wider = after < len(columns) and columns[after][0].startswith(prefix.casefold())
+    plain = prefix and len(channels) > 1 and not re.search(r"[*?\[]", prefix)
+    return [f"{prefix}*"] if plain and not wider else channels
+
+
+def _notes(recording: Recording, keys: Mapping[str, Guess]) -> Iterator[str]:
+    if recording.is_zoneless:
+        yield "The times have no zone and count as UTC. If they are local, set recording.time_zone."
+    if "target" not in keys:
+        yield "To train or score, set recording.target and take that column out of the devices."
+    for cause, count in recording.statistics().set_aside.items():
+        yield f"Rows set aside for {cause}: {count}."
+
+
+def _write(tables: Mapping[str, Mapping[str, Guess]], notes: Sequence[str]) -> Draft:
+    lines = _comment("A draft by thinwire init. Check what it guessed:")
+    lines += [line for note in notes for line in _comment(f"- {note}")]
+    guesses = []
+    for table, keys in tables.items():
+        lines += ["", f"[{table}]"] if table else [""]
+        for key, (value, reason) in keys.items():
+            line = f"{'.'.join(map(_key, key.split('.')))} = {_toml(value)}"
+            lines += [*_comment(reason), line]
+            if reason:
+                guesses.append(f"{table}.{line}: {reason}".removeprefix("."))
+    text = "\n".join([*lines, ""])
+    try:
+        load_pipeline(tomllib.loads(text), "--set")
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(f"--set: a key clashes with the draft's own: {error}.") from error
+    return Draft(text, tuple(map(_printable, [*guesses, *notes])))
+
+
+def _printable(text: str) -> str:
+    return "".join(letter if letter.isprintable() else " " for letter in text)
+
+
+def _comment(text: str) -> list[str]:
+    return textwrap.wrap(_printable(text), 98, initial_indent="# ", subsequent_indent="#   ")
+
+
+def _key(name: str) -> str:
+    return name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else _toml(name)
+
+
+def _toml(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return f"{{ {', '.join(f'{_key(key)} = {_toml(item)}' for key, item in value.items())} }}"
+    if isinstance(value, list | tuple):
+        items = list(map(_toml, value))
+        if sum(map(len, items)) + 2 * len(items) < 85:
+            return f"[{', '.join(items)}]"
+        return "[\n" + "".join(f"    {item},\n" for item in items) + "]"
+    # JSON spells these as TOML does, except that it leaves DEL unescaped.
+    return json.dumps(value, ensure_ascii=False, default=str).replace("\x7f", "\\u007f")
