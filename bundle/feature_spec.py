@@ -74,7 +74,8 @@ def parse_features(top: Keys, step_ns: int) -> FeatureSpec:
     window.allow("length", "hop", "features", "min_count", "normalise")
     hop_ticks = _ticks(window, "hop", step_ns, 1, MAX_WINDOW_TICKS)
     horizon_ns = _ticks(top, "horizon", step_ns, 0, 2**62 // step_ns) * step_ns
-    zone = str(top.table("recording").values.get("timezone", "UTC"))
+    recorded_in = top.table("recording").values.get("time_zone")
+    zone = recorded_in if isinstance(recorded_in, str) else "UTC"
     return FeatureSpec(
         hop_ticks=hop_ticks,
         horizon_ns=horizon_ns,
@@ -227,19 +228,19 @@ def _own(table: Keys, name: str, step_ns: int, horizon_ns: int, zone: str) -> De
 
 
 def _calendar(keys: Keys, name: str, horizon_ns: int, default_zone: str) -> Feature:
-    keys.allow("calendar", "timezone", "at", "wave")
+    keys.allow("calendar", "time_zone", "at", "wave")
     kind = keys.choice("calendar", calendar.FIELDS, "")
     wave = keys.choice("wave", calendar.WAVES, "") or None
     if wave and kind not in calendar.PERIODS:
         raise keys.error("wave", f'applies to {", ".join(calendar.PERIODS)}; not to "{kind}".')
-    zone = keys.get("timezone", str) or default_zone
+    zone = keys.get("time_zone", str) or default_zone
     try:
         if zone != "UTC":
             ZoneInfo(zone)
     except (KeyError, ValueError, OSError) as error:
         hint = suggest(zone, available_timezones())
         raise keys.error(
-            "timezone", f'expected a time zone such as "Europe/Paris", got "{zone}".{hint}'
+            "time_zone", f'expected a time zone such as "Europe/Paris", got "{zone}".{hint}'
         ) from error
     ahead_ns = horizon_ns if keys.choice("at", ("tick", "horizon"), "tick") == "horizon" else 0
     return Feature(name, None, kind, zone=zone, ahead_ns=ahead_ns, wave=wave)

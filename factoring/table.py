@@ -1,7 +1,7 @@
 """The features of a whole recording, as the devices would compute them."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from thinwire.bundle.pipeline import Pipeline, PipelineLike, load_pipeline
-from thinwire.factoring.binding import COPYING_KINDS, Binding, bind, computes
+from thinwire.factoring.feature_layout import COPYING_KINDS, Layout, computes, lay_out
 from thinwire.operators.blocks import Bools, Floats, Ints, Readings, Rows
 from thinwire.operators.channels import Channel
 from thinwire.operators.errors import UserError
@@ -47,7 +47,7 @@ class FeatureTable:
     target_categories: tuple[str, ...] | None
     unlearnt: frozenset[str] = frozenset()
     """The features that still wait for `normalised`."""
-    counts: dict[str, int] | None = None
+    counts: dict[str, int] = field(default_factory=dict)
     """Collisions, filled cells and so on, by name, over the whole recording."""
 
     def __len__(self) -> int:
@@ -142,22 +142,22 @@ def feature_table(
     pipeline = load_pipeline(pipeline)
     with open_recording(recordings, pipeline.recording, pipeline.step_ns) as recording:
         if like is None:
-            binding = bind(pipeline, recording)
+            layout = lay_out(pipeline, recording)
         else:
-            binding = Binding(like.channels, like.features, like.owners, like.unlearnt)
-        table = _Builder(pipeline, recording, binding, like).build()
+            layout = Layout(like.channels, like.features, like.owners, like.unlearnt)
+        table = _Builder(pipeline, recording, layout, like).build()
     return table.normalised() if learn and like is None else table
 
 
 class _Builder:
     def __init__(
-        self, pipeline: Pipeline, recording: Recording, binding: Binding, like: FeatureTable | None
+        self, pipeline: Pipeline, recording: Recording, layout: Layout, like: FeatureTable | None
     ) -> None:
-        self._pipeline, self._recording, self._binding = pipeline, recording, binding
-        self._channels = [channel for own in binding.channels.values() for channel in own]
+        self._pipeline, self._recording, self._layout = pipeline, recording, layout
+        self._channels = [channel for own in layout.channels.values() for channel in own]
         self._own: dict[str | None, list[Feature]] = {d: [] for d in [*pipeline.devices, None]}
-        for name, feature in binding.features.items():
-            self._own[binding.owners[name]].append(feature)
+        for name, feature in layout.features.items():
+            self._own[layout.owners[name]].append(feature)
         self._target = None
         if (column := pipeline.recording.target) and recording.find(column):
             categories = like.target_categories if like else recording.categories(column)
@@ -198,16 +198,16 @@ class _Builder:
             sites=tuple(sites),
             site_index=np.repeat(np.arange(len(sites)), [len(own) for own in site_ticks]),
             ticks=ticks,
-            values={name: columns[name] for name in self._binding.features},
-            features=self._binding.features,
-            owners=self._binding.owners,
-            channels=self._binding.channels if self._keeps_ranges else self._with_ranges(),
+            values={name: columns[name] for name in self._layout.features},
+            features=self._layout.features,
+            owners=self._layout.owners,
+            channels=self._layout.channels if self._keeps_ranges else self._with_ranges(),
             categories=categories,
             float32=float32,
             present=present,
             target=target if self._target else None,
             target_categories=self._target.categories if self._target else None,
-            unlearnt=self._binding.learnt,
+            unlearnt=self._layout.learnt,
             counts=self._counts | self._recording.statistics().set_aside,
         )
 
@@ -217,7 +217,7 @@ class _Builder:
         step_ns, spec = self._pipeline.step_ns, self._pipeline.features
         extractors = {
             device: Extractor(step_ns, spec.hop_ticks, channels, self._own[device])
-            for device, channels in self._binding.channels.items()
+            for device, channels in self._layout.channels.items()
             if channels
         }
         targets = self._target and Targets(step_ns, spec.hop_ticks, spec.horizon_ns, self._target)
@@ -228,7 +228,7 @@ class _Builder:
                 continue
             until, first = to_ticks(int(block.times_ns[-1]), step_ns), 0
             for device, extractor in extractors.items():
-                own = slice(first, first := first + len(self._binding.channels[device]))
+                own = slice(first, first := first + len(self._layout.channels[device]))
                 rows[device] += extractor.push(_some_channels(block, own), until)
             if targets:
                 pairs += targets.push(_some_channels(block, slice(first, None)), until)
@@ -246,9 +246,7 @@ class _Builder:
             for channel, low, high in zip(self._channels, self._lows, self._highs, strict=True)
             if channel.categories is None and low <= high
         }
-        return {
-            d: tuple(ranged.get(c, c) for c in own) for d, own in self._binding.channels.items()
-        }
+        return {d: tuple(ranged.get(c, c) for c in own) for d, own in self._layout.channels.items()}
 
     def _types(self) -> tuple[dict[str, tuple[str, ...]], frozenset[str]]:
         texts = {c.name: c.categories for c in self._channels if c.categories is not None}
@@ -260,9 +258,9 @@ class _Builder:
         }
         copies = {
             name: str(f.channel)
-            for name, f in self._binding.features.items()
+            for name, f in self._layout.features.items()
             if f.kind in (*COPYING_KINDS, "min", "max")
-            and name not in self._binding.learnt
+            and name not in self._layout.learnt
             and (f.per_window, f.centre, f.spread) == (False, 0.0, 1.0)
         }
         categories = {name: texts[channel] for name, channel in copies.items() if channel in texts}

@@ -90,13 +90,15 @@ class Cells(NamedTuple):
         last_gone = np.maximum.reduceat(np.where(self.gone, places, -2), starts, axis=1)
         values = np.take_along_axis(self.values, last, axis=1)
         for row, channel in enumerate(channels):
+            if channel.combine == "latest":
+                continue
             if channel.combine == "max":
-                # Adding zero makes the two zeros one, since fmax may return either.
-                values[row] = np.fmax.reduceat(self.values[row], starts) + 0.0
-            elif channel.combine == "mean":
+                merged = np.fmax.reduceat(self.values[row], starts)
+            else:
                 # bincount adds in order, so a sum does not depend on where a batch ended.
-                terms = np.where(valid[row], self.values[row], 0.0)
-                values[row] = np.bincount(opens.cumsum() - 1, terms)
+                merged = np.bincount(opens.cumsum() - 1, np.where(valid[row], self.values[row], 0))
+            # Nor does the sign of a zero: it is the latest reading's, or else positive.
+            np.copyto(values[row], merged + 0.0, where=merged != values[row])
         values[last < 0] = np.nan
         cells = Cells(
             self.ticks[starts],
