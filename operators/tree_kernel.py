@@ -1,131 +1,174 @@
-"""The two ways in which the tree head finds leaves, written for numba.
+"""The two ways in which the tree head finds leaves, compiled with numba.
 
-A *sweep* takes a small tree and many ticks. It keeps one byte a tick for the place reached, and
-visits each node once for all ticks with no branch, which compiles to vector instructions.
+A *sweep* takes a small tree and many ticks. A tree's nodes and its *exits*, the edges that end in
+a leaf, are numbered in a byte. A vector holds the place that each tick has reached, and every node
+is visited once for all of them, with no branch.
 
 A *walk* takes few ticks or a large tree. It moves many (tree, tick) pairs down a level at a time,
 so that their loads overlap, and drops those that have arrived without branching on it.
 
-Indices are unsigned wherever it counts, which spares numba's test for negative ones.
+Indices are unsigned wherever it counts, which spares numba's test for negative ones. The two
+innermost loops are written as LLVM vectors, which it fits to any processor: numba's own keep
+the places in memory and are half as fast.
 """
 
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
-from numpy import uint8, uint64
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+from numpy import uint64
 from numpy.typing import NDArray
+
+from thinwire.operators.jit import jit
+
+if TYPE_CHECKING:
+    from thinwire.operators.trees import TreeHead
 
 Array: TypeAlias = NDArray[Any]
 
 BLOCK_TICKS = 1024
-LANES = 32
-"""A sweep pads its ticks to a multiple of this, to leave no scalar remainder."""
-MIN_SWEEP_TICKS = 12
-WALKERS = 1024
+LANES = 256
+"""Codes are copied to a tile, in strips of this many ticks by all columns."""
+FEW_LANES = 64
+ADD_LANES = 8
+PLACES = 256
+NODES_PER_TICK = 12
+"""How many nodes can be swept in the time that one tick takes to walk a tree."""
 LEAF = 1 << 31
 """Set in a walk's reference to a leaf."""
+
+_BYTE, _INDEX, _INT = ir.IntType(8), ir.IntType(64), types.int64
+_intrinsic: Any = intrinsic
 
 
 class Plan(NamedTuple):
     """A `TreeHead`, laid out for one type of code."""
 
     trees: Array
-    """(trees, 4): root as a walk's reference, first output, nodes to sweep or 0, first exit."""
+    """(trees, 4): root as a walk's reference, first output, nodes to sweep or 0, exit of place 0."""
     nodes: Array
-    """(nodes, 5): column, low, high, and a walk's references to the right and the left."""
-    ranges: Array
-    """(nodes, 2): low and high in the type of the codes."""
-    places: Array
-    """(nodes, 2): where a sweep goes right and left. A tree's nodes come first, then its exits."""
+    """(nodes, 5): place in a strip, low, high - low, and a walk's references right and left."""
+    steps: Array
+    """The same for sweeps, with places for references. Each number but the first is repeated to
+    fill its word, since spreading a word over a vector is free and spreading a byte is not."""
     exits: Array
-    """The leaf of each edge that ends in one."""
+    """The leaf of each exit."""
     exit_values: Array
     """The first value of that leaf."""
     leaves: Array
 
 
-def add_trees(plan: Plan, stacked: Array, sums: Array) -> None:
+def lay_out(head: "TreeHead", code_type: np.dtype[Any]) -> Plan:
+    """Prepare a head for `add_trees`."""
+    low = head.low.astype(np.int64)
+    reach = np.minimum(head.high.astype(np.int64), np.iinfo(code_type).max) - low
+    # The kernels test `code - low <= reach` without sign, which cannot say "never".
+    children = np.column_stack([head.right, np.where(reach < 0, head.right, head.left)])
+    nodes = np.empty((len(children), 5), np.uint32)
+    nodes[:, 0], nodes[:, 1], nodes[:, 2] = head.column.astype(np.int64) * LANES, low, reach
+    nodes[:, 3:] = _references(children)
+
+    starts, edges = head.starts, children.ravel()
+    exits_before = np.append(0, np.cumsum(edges < 0))
+    sizes, first_exits = np.diff(starts), exits_before[2 * starts]
+    exit_of_zero = first_exits[:-1] - sizes
+    places = np.where(
+        edges < 0,
+        exits_before[:-1] - exit_of_zero.repeat(2 * sizes),
+        edges - starts[:-1].repeat(2 * sizes),
+    )
+
+    steps = nodes.copy()
+    steps[:, 1:3] *= 0xFFFFFFFF // np.iinfo(code_type).max
+    steps[:, 3:] = places.reshape(-1, 2) * 0x01010101
+
+    trees = np.zeros((len(head.roots), 4), np.int64)
+    trees[:, 0], trees[:, 1] = _references(head.roots), head.outputs
+    trees[head.roots >= 0, 2] = sizes * (sizes + np.diff(first_exits) <= PLACES)
+    trees[head.roots >= 0, 3] = exit_of_zero
+
+    exits = (~edges[edges < 0]).astype(np.uint32)
+    leaves = np.require(head.leaves, requirements="CW")
+    return Plan(trees, nodes, steps, exits, leaves[exits, 0], leaves)
+
+
+def _references(children: Array) -> Array:
+    return np.where(children < 0, (~children).astype(np.uint32) | LEAF, children.astype(np.uint32))
+
+
+def _add_trees(plan: Plan, stacked: Array, sums: Array) -> None:
     """Add every tree's leaf to `sums`, in tree order.
 
     `sums` is (outputs, ticks) for leaves of one value, and (ticks, outputs) for wider ones.
     """
-    trees, nodes, ranges, places, exits, exit_values, leaves = plan
+    trees, nodes, steps, exits, exit_values, leaves = plan
     width, total = stacked.shape
     narrow = leaves.shape[1] == 1
-    # An odd number of cache lines to a column keeps the columns from evicting each other.
-    pitch = (min(total, BLOCK_TICKS) + 63) // 64 * 64 | 64
-    tile = np.empty(width * pitch, stacked.dtype)
-    place = np.empty(pitch, uint8)
-    walkers = np.empty((WALKERS, 3), np.uint32)
-    found = np.empty(WALKERS, np.uint32)
+    strips = (min(total, BLOCK_TICKS) + LANES - 1) // LANES
+    tile = np.empty(strips * width * LANES + 64, stacked.dtype)
+    # Skip to the start of a cache line, since a vector across two costs twice as much.
+    tile = tile[(64 - np.int64(tile.ctypes.data) % 64) // tile.itemsize :]
+    reached = np.empty(BLOCK_TICKS, np.uint8)
+    walkers = np.empty((BLOCK_TICKS, 3), np.uint32)
+    found = np.empty(BLOCK_TICKS, np.uint32)
 
     for begin in range(0, total, BLOCK_TICKS):
         ticks = min(BLOCK_TICKS, total - begin)
-        for column in range(width):
-            for tick in range(ticks):
-                tile[uint64(column * pitch + tick)] = stacked[column, uint64(begin + tick)]
+        for first in range(0, ticks, LANES):
+            for column in range(width):
+                for lane in range(min(LANES, ticks - first)):
+                    code = stacked[column, uint64(begin + first + lane)]
+                    tile[uint64(first * width + column * LANES + lane)] = code
         tree = 0
         while tree < len(trees):
-            root, output, size = trees[tree, 0], trees[tree, 1], trees[tree, 2]
+            root, output, size = trees[tree, 0], uint64(trees[tree, 1]), trees[tree, 2]
             group = 1
-            if size and ticks >= MIN_SWEEP_TICKS:
-                sweep(nodes, ranges, places, root, size, tile, pitch, ticks, place)
-                first_exit = trees[tree, 3] - size
+            if 0 < size <= (ticks - 1) * NODES_PER_TICK:
+                first, zero = 0, trees[tree, 3]
+                while first < ticks:
+                    strip = (first & -LANES) * width + (first & (LANES - 1))
+                    if ticks - first > 2 * FEW_LANES:
+                        _sweep(steps, root, size, tile, strip, reached, first)
+                        first += LANES
+                    else:
+                        _sweep_few(steps, root, size, tile, strip, reached, first)
+                        first += FEW_LANES
                 if narrow:
-                    for tick in range(ticks):
-                        value = exit_values[uint64(first_exit + place[uint64(tick)])]
-                        sums[uint64(output), uint64(begin + tick)] += value
+                    whole, row = ticks & -ADD_LANES, trees[tree, 1] * total + begin
+                    for tick in range(0, whole, ADD_LANES):
+                        _add_exits(exit_values, zero, reached, tick, sums, row + tick)
+                    for tick in range(whole, ticks):
+                        value = exit_values[uint64(zero + reached[uint64(tick)])]
+                        sums[output, uint64(begin + tick)] += value
                     tree += 1
                     continue
                 for tick in range(ticks):
-                    found[uint64(tick)] = exits[uint64(first_exit + place[uint64(tick)])]
+                    found[uint64(tick)] = exits[uint64(zero + reached[uint64(tick)])]
             else:
-                group = min(WALKERS // ticks, len(trees) - tree)
-                walk(trees, nodes, tree, group, tile, pitch, ticks, walkers, found)
+                group = min(BLOCK_TICKS // ticks, len(trees) - tree)
+                _walk(trees, nodes, tree, group, tile, width, ticks, walkers, found)
             for member in range(group):
-                output = trees[uint64(tree + member), 1]
+                output = uint64(trees[uint64(tree + member), 1])
                 for tick in range(ticks):
                     leaf, at = found[uint64(member * ticks + tick)], uint64(begin + tick)
                     if narrow:
-                        sums[uint64(output), at] += leaves[leaf, 0]
+                        sums[output, at] += leaves[leaf, 0]
                     else:
                         for part in range(leaves.shape[1]):
-                            sums[at, uint64(output + part)] += leaves[leaf, uint64(part)]
+                            sums[at, output + uint64(part)] += leaves[leaf, uint64(part)]
             tree += group
 
 
-def sweep(
-    nodes: Array,
-    ranges: Array,
-    places: Array,
-    root: int,
-    size: int,
-    tile: Array,
-    pitch: int,
-    ticks: int,
-    place: Array,
-) -> None:
-    """Leave in `place` the exit by which each tick leaves one tree."""
-    padded = uint64((ticks + LANES - 1) // LANES * LANES)
-    for tick in range(padded):
-        place[tick] = 0
-    for local in range(size):
-        node, here = uint64(root + local), uint8(local)
-        low, high, right, left = ranges[node, 0], ranges[node, 1], places[node, 0], places[node, 1]
-        column = uint64(nodes[node, 0] * pitch)
-        for tick in range(padded):
-            code, now = tile[column + tick], place[tick]
-            onward = left if (low <= code) & (code <= high) else right
-            place[tick] = onward if now == here else now
-
-
-def walk(
+def _walk(
     trees: Array,
     nodes: Array,
     first: int,
     group: int,
     tile: Array,
-    pitch: int,
+    width: int,
     ticks: int,
     walkers: Array,
     found: Array,
@@ -137,19 +180,111 @@ def walk(
         for tick in range(ticks):
             pair, to = member * ticks + tick, uint64(walking)
             found[uint64(pair)] = root & (LEAF - 1)
-            walkers[to, 0], walkers[to, 1], walkers[to, 2] = root, tick, pair
+            walkers[to, 0], walkers[to, 2] = root, pair
+            walkers[to, 1] = (tick & -LANES) * width + (tick & (LANES - 1))
             walking += root < LEAF
     while walking:
         kept = 0
         for walker in range(walking):
             at, to = uint64(walker), uint64(kept)
-            node, its_tick, its_pair = walkers[at, 0], walkers[at, 1], walkers[at, 2]
-            code = tile[uint64(nodes[node, 0] * pitch + its_tick)]
-            onward = nodes[node, uint64(3 + ((nodes[node, 1] <= code) & (code <= nodes[node, 2])))]
+            node, lane, its_pair = walkers[at, 0], walkers[at, 1], walkers[at, 2]
+            offset = np.uint32(tile[nodes[node, 0] + lane] - nodes[node, 1])
+            onward = nodes[node, uint64(3 + (offset <= nodes[node, 2]))]
             found[its_pair] = onward & (LEAF - 1)
-            walkers[to, 0], walkers[to, 1], walkers[to, 2] = onward, its_tick, its_pair
+            walkers[to, 0], walkers[to, 1], walkers[to, 2] = onward, lane, its_pair
             kept += onward < LEAF
         walking = kept
 
 
-CALLEES = (sweep, walk)
+class _Vectors:
+    """Writes vector instructions for an intrinsic, whose arrays it sees as flat."""
+
+    def __init__(self, context: Any, builder: Any, signature: Any, values: Any, lanes: int) -> None:
+        self.builder, self.lanes = builder, lanes
+        self.arguments = [
+            context.make_array(kind)(context, builder, value).data
+            if isinstance(kind, types.Array)
+            else value
+            for kind, value in zip(signature.args, values, strict=True)
+        ]
+
+    def item(self, array: Any, *offsets: Any) -> Any:
+        """Load the item at the sum of some offsets."""
+        return self.builder.load(self._address(array, offsets))
+
+    def pointer(self, array: Any, *offsets: Any) -> Any:
+        """Point at the vector that begins at the sum of some offsets."""
+        vector = ir.VectorType(array.type.pointee, self.lanes)
+        return self.builder.bitcast(self._address(array, offsets), vector.as_pointer())
+
+    def spread(self, word: Any, item_type: Any) -> Any:
+        """Return a vector of items that repeats the bits of one word."""
+        words = self.lanes * item_type.width // word.type.width
+        first = self.builder.insert_element(_zeros(word.type, words), word, _INDEX(0))
+        repeated = self.builder.shuffle_vector(first, first, _zeros(ir.IntType(32), words))
+        return self.builder.bitcast(repeated, ir.VectorType(item_type, self.lanes))
+
+    def _address(self, array: Any, offsets: tuple[Any, ...]) -> Any:
+        for offset in offsets:
+            array = self.builder.gep(array, [self.builder.zext(offset, _INDEX)])
+        return array
+
+
+def _zeros(item_type: Any, lanes: int) -> Any:
+    return ir.Constant(ir.VectorType(item_type, lanes), None)
+
+
+def _sweeper(lanes: int) -> Any:
+    """Return an intrinsic that writes the exits of `lanes` ticks to `reached`, from `first` on."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        # Taking wide vectors in parts, one after the other, keeps their masks in registers.
+        vectors = _Vectors(context, builder, signature, values, FEW_LANES)
+        steps, root, size, tile, strip, reached, first = vectors.arguments
+        parts = [
+            (_INDEX(lane), cgutils.alloca_once_value(builder, _zeros(_BYTE, FEW_LANES)))
+            for lane in range(0, lanes, FEW_LANES)
+        ]
+        with cgutils.for_range(builder, size) as loop:
+            step = builder.mul(builder.add(root, loop.index), _INDEX(5))
+            column, *words = (vectors.item(steps, step, _INDEX(field)) for field in range(5))
+            low, reach = (vectors.spread(word, tile.type.pointee) for word in words[:2])
+            right, left = (vectors.spread(word, _BYTE) for word in words[2:])
+            visited = vectors.spread(builder.trunc(loop.index, _BYTE), _BYTE)
+            for lane, place in parts:
+                codes = builder.load(vectors.pointer(tile, strip, column, lane), align=1)
+                inside = builder.icmp_unsigned("<=", builder.sub(codes, low), reach)
+                onward, now = builder.select(inside, left, right), builder.load(place)
+                here = builder.icmp_unsigned("==", now, visited)
+                builder.store(builder.select(here, onward, now), place)
+        for lane, place in parts:
+            builder.store(builder.load(place), vectors.pointer(reached, first, lane), align=1)
+
+    return _intrinsic(
+        lambda _, steps, root, size, tile, strip, reached, first: (
+            types.void(steps, _INT, _INT, tile, _INT, reached, _INT),
+            generate,
+        )
+    )
+
+
+def _generate_add(context: Any, builder: Any, signature: Any, values: Any) -> None:
+    """Do `sums[at:] += exit_values[zero + reached[tick:]]` for ADD_LANES ticks."""
+    vectors = _Vectors(context, builder, signature, values, ADD_LANES)
+    exit_values, zero, reached, tick, sums, at = vectors.arguments
+    added = _zeros(sums.type.pointee, ADD_LANES)
+    for lane in map(_INDEX, range(ADD_LANES)):
+        value = vectors.item(exit_values, zero, vectors.item(reached, tick, lane))
+        added = builder.insert_element(added, value, lane)
+    target = vectors.pointer(sums, at)
+    builder.store(builder.fadd(builder.load(target, align=1), added), target, align=1)
+
+
+_sweep, _sweep_few = _sweeper(LANES), _sweeper(FEW_LANES)
+_add_exits = _intrinsic(
+    lambda _, exit_values, zero, reached, tick, sums, at: (
+        types.void(exit_values, _INT, reached, _INT, sums, _INT),
+        _generate_add,
+    )
+)
+add_trees = jit(_add_trees, _walk)

@@ -1,18 +1,17 @@
 """The head of a tree model. It compares codes and never rebuilds a float."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from thinwire.operators.blocks import Ints, Partials
-from thinwire.operators.jit import jit
-from thinwire.operators.tree_kernel import CALLEES, LEAF, Plan, add_trees
 
-_SWEEP_PLACES = 256
-"""A tree is swept if its nodes and exits can be numbered in a byte."""
+MAX_NODES = 1 << 30
+MAX_COLUMNS = 1 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,16 +51,16 @@ class TreeHead:
                 _require(shaped, f"{name} has the wrong type or length")
         _require(self.leaves.dtype in (np.float32, np.float64), "leaves are not floats")
         _require(self.leaves.ndim == 2 and self.leaves.shape[1] > 0, "leaves are not rows")
-        _require(max(nodes, len(self.leaves)) < LEAF, "there are too many nodes")
+        _require(max(nodes, len(self.leaves)) <= MAX_NODES, "there are too many nodes")
         _require(np.isfinite(self.divisor) and self.divisor != 0, "the divisor is unusable")
-        _require(_within(self.column, 0, LEAF), "a column is out of range")
+        _require(_within(self.column, 0, MAX_COLUMNS), "a column is out of range")
         _require(_within(self.low, 0, 1 << 32) and _within(self.high, 0, 1 << 32), "not codes")
         last_output = len(self.base) - self.leaves.shape[1]
         _require(_within(self.outputs, 0, last_output + 1), "a tree adds to no output")
         for references in (self.roots, self.left, self.right):
             _require(_within(references, -len(self.leaves), nodes), "a node or leaf is not there")
 
-        starts = self._starts
+        starts = self.starts
         _require(starts[0] == 0 and (np.diff(starts) > 0).all(), "trees do not lie in order")
         ends, own = starts[1:].repeat(np.diff(starts)), np.arange(nodes)
         for child in (self.left, self.right):
@@ -72,7 +71,8 @@ class TreeHead:
         """Turn (width, ticks) codes into raw (outputs, ticks) scores."""
         if stacked.ndim != 2 or len(stacked) < self._width:
             raise ValueError(f"expected {self._width} columns of codes, got shape {stacked.shape}")
-        plan = self._plans.get(stacked.dtype) or self._plan(stacked.dtype)
+        add_trees = self._kernels.get(stacked.dtype) or self._kernel(stacked.dtype)
+        stacked = stacked[: self._width]
         if not (stacked.flags.c_contiguous and stacked.flags.writeable):
             stacked = stacked.copy()  # Any other layout would be compiled anew.
         narrow = self.leaves.shape[1] == 1
@@ -80,7 +80,7 @@ class TreeHead:
         sums = np.empty(shape if narrow else shape[::-1], self.leaves.dtype)
         scores = sums if narrow else sums.T
         scores[:] = self.base[:, None]
-        jit(add_trees, *CALLEES)(plan, stacked, sums)
+        add_trees(stacked, sums)
         if self.divisor != 1:
             sums /= sums.dtype.type(self.divisor)
         return scores
@@ -90,48 +90,21 @@ class TreeHead:
         return int(self.column.max()) + 1 if len(self.column) else 0
 
     @cached_property
-    def _starts(self) -> Ints:
+    def starts(self) -> Ints:
         """Where each tree that has nodes begins, and where the last ends."""
         return np.append(self.roots[self.roots >= 0].astype(np.int64), len(self.column))
 
     @cached_property
-    def _plans(self) -> dict[np.dtype[Any], Plan]:
+    def _kernels(self) -> dict[np.dtype[Any], Callable[[Partials, NDArray[Any]], None]]:
         return {}
 
-    def _plan(self, code_type: np.dtype[Any]) -> Plan:
+    def _kernel(self, code_type: np.dtype[Any]) -> Callable[[Partials, NDArray[Any]], None]:
+        # Only scoring loads numba, so that merely opening a bundle stays light.
+        from thinwire.operators.tree_kernel import add_trees, lay_out
+
         if code_type not in (np.uint8, np.uint16, np.uint32):
             raise ValueError(f"expected codes as uint8, uint16 or uint32, got {code_type}")
-        children = np.column_stack([self.right, self.left]).astype(np.int32)
-        nodes = np.empty((len(children), 5), np.uint32)
-        nodes[:, 0], nodes[:, 1], nodes[:, 2] = self.column, self.low, self.high
-        nodes[:, 3:] = _references(children)
-
-        highest = np.iinfo(code_type).max
-        ranges = np.minimum(nodes[:, 1:3], highest).astype(code_type)
-        ranges[nodes[:, 1] > highest] = (1, 0)
-
-        starts, leaving = self._starts, children.ravel() < 0
-        exits_before = np.append(0, leaving.cumsum())
-        sizes, first_exits = np.diff(starts), exits_before[2 * starts]
-        places = np.where(
-            leaving,
-            exits_before[:-1] + (sizes - first_exits[:-1]).repeat(2 * sizes),
-            children.ravel() - starts[:-1].repeat(2 * sizes),
-        )
-        trees = np.zeros((len(self.roots), 4), np.int64)
-        trees[:, 0], trees[:, 1] = _references(self.roots), self.outputs
-        trees[self.roots >= 0, 2] = sizes * (sizes + np.diff(first_exits) <= _SWEEP_PLACES)
-        trees[self.roots >= 0, 3] = first_exits[:-1]
-
-        exits = (~children.ravel()[leaving]).astype(np.uint32)
-        leaves = np.require(self.leaves, requirements="CW")
-        places = places.astype(np.uint8).reshape(-1, 2)
-        plan = Plan(trees, nodes, ranges, places, exits, leaves[exits, 0], leaves)
-        return self._plans.setdefault(code_type, plan)
-
-
-def _references(children: NDArray[np.int32]) -> NDArray[np.uint32]:
-    return np.where(children < 0, (~children).astype(np.uint32) | LEAF, children.astype(np.uint32))
+        return self._kernels.setdefault(code_type, partial(add_trees, lay_out(self, code_type)))
 
 
 def _within(values: NDArray[Any], least: int, limit: int) -> bool:

@@ -61,9 +61,9 @@ def slow_scores(head, stacked):
 )
 def test_scores_equal_a_plain_walk_bit_for_bit(code_type, codes, kind, values):
     rng = np.random.default_rng(codes + values)
-    sizes = [0, 1, 600, *rng.integers(0, 40, 60), *range(170, 190), 0]
+    sizes = [0, 1, 600, *rng.integers(0, 40, 60), *range(170, 190, 2), 127, 0]
     head = random_head(rng, sizes, codes, values, kind, divisor=values)
-    for ticks in (0, 1, 2, 5, 11, 12, 25, 64, 65, 500, 1024, 1030, 2100):
+    for ticks in (0, 1, 2, 5, 11, 25, 64, 65, 129, 300, 500, 1024, 1030, 2100):
         stacked = rng.integers(codes, size=(WIDTH, ticks)).astype(code_type)
         scores = head.scores(stacked)
         assert scores.dtype == kind
