@@ -2,7 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import pairwise
+from math import gcd, lcm
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -14,8 +17,10 @@ from thinwire.operators.holds import Stretch
 from thinwire.operators.statistics import Windows
 from thinwire.operators.ticks import spans, squeeze
 
-CHUNK_VALUES = 2**16
+CHUNK_VALUES = 2**17
 MAX_ROWS_VALUES = 2**20
+
+_SHAPE = attrgetter("kind", "length_ticks", "min_count", "band_hz", "per_window")
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +50,10 @@ class Windower:
         self._step_s = step_ns / 1e9
         self._hop = hop_ticks
         self._width = len(features)
-        self._reach = max((feature.reach_ticks for feature in features), default=1)
+        reach = max((feature.reach_ticks for feature in features), default=1)
+        # Gaps are cut down to the reach, so it is rounded up to keep every pane in its place.
+        grain = lcm(*{gcd(feature.length_ticks, hop_ticks) for feature in features})
+        self._reach = -(-reach // grain) * grain
         self._centres = np.array([[feature.centre] for feature in features])
         self._spreads = np.array([[feature.spread] for feature in features])
         self._scaled = any((f.centre, f.spread) != (0.0, 1.0) for f in features)
@@ -62,7 +70,7 @@ class Windower:
         # A chunk stays in the processor's cache, unless windows are so long that it would be
         # mostly history.
         self._chunk_ticks = max(
-            CHUNK_VALUES // max(self._depth, 1), 4 * self._reach, 64 * hop_ticks
+            CHUNK_VALUES // max(self._depth, 1), 4 * self._reach, 16 * hop_ticks
         )
         laid_out = [f.length_ticks for f in features if f.per_window or f.kind == "band"]
         widest = max(self._width, self._depth * max(laid_out, default=1), 1)
@@ -127,11 +135,14 @@ class Windower:
         if len(ticks) == ends[-1] + 1 - first:
             return np.ascontiguousarray(values), ends - first
         places = squeeze(ends, self._reach) + self._reach - 1
-        following = ends.searchsorted(ticks)
-        before = ends[following] - ticks
-        inside = before < self._reach
         series = np.full((len(values), places[-1] + 1), np.nan)
-        series[:, (places[following] - before)[inside]] = values[:, inside]
+        # Between two gaps that were cut down, places differ from ticks by one constant.
+        shifts = places - ends
+        breaks = np.flatnonzero(np.diff(shifts)) + 1
+        firsts, lasts = np.append(0, breaks), np.append(breaks, len(ends)) - 1
+        run = ends[lasts].searchsorted(ticks)
+        inside = ticks > ends[firsts][run] - self._reach
+        _scatter(values, np.flatnonzero(inside), series, (ticks + shifts[firsts][run])[inside])
         return series, places
 
     def _compute(self, series: Floats, ends: Ints) -> Floats:
@@ -159,11 +170,23 @@ class Windower:
     def _windows(self, series: Floats, ends: Ints, group: _Group) -> Windows:
         like = group.like
         sources = series if len(group.sources) == len(series) else series[list(group.sources)]
-        windows = Windows(sources, ends - like.reach_ticks + 1, like.length_ticks, self._step_s)
+        starts, pane_ticks = ends - like.reach_ticks + 1, gcd(like.length_ticks, self._hop)
+        windows = Windows(sources, starts, like.length_ticks, pane_ticks, self._step_s)
         return windows.standardised() if like.per_window else windows
 
     def _normalised(self, features: Floats) -> Floats:
         return (features - self._centres) / self._spreads if self._scaled else features
+
+
+def _scatter(source: Floats, taken: Ints, result: Floats, places: Ints) -> None:
+    """Copy columns to rising places: by slices, which is faster, if they lie in long runs."""
+    breaks = np.flatnonzero(np.diff(taken + places) != 2) + 1
+    if len(breaks) >= len(places) // 128:
+        result[:, places] = source[:, taken]
+        return
+    for first, stop in pairwise([0, *breaks.tolist(), len(places)]):
+        start, place = taken[first], places[first]
+        result[:, place : place + stop - first] = source[:, start : start + stop - first]
 
 
 def _any_value(values: Floats) -> Bools:
@@ -187,16 +210,15 @@ def _statistic(windows: Windows, group: _Group) -> Floats:
 
 
 def _group(features: Sequence[Feature], sources: Sequence[int]) -> list[_Group]:
-    members: dict[Feature, list[tuple[int, int, int]]] = defaultdict(list)
+    members: dict[tuple[Any, ...], list[tuple[int, int, int]]] = defaultdict(list)
     for output, (feature, source) in enumerate(zip(features, sources, strict=True)):
-        like = replace(feature, name="", channel=None, position=0, centre=0.0, spread=1.0)
         if feature.kind in ("value", "diff"):
-            members[replace(like, lag_ticks=0)].append((output, source, feature.lag_ticks))
+            members[_SHAPE(feature)].append((output, source, feature.lag_ticks))
         else:
-            members[like].append((output, source, feature.position))
+            members[*_SHAPE(feature), feature.lag_ticks].append((output, source, feature.position))
     groups = []
-    for like, found in members.items():
+    for found in members.values():
         outputs, read, offsets = np.array(found).T
         distinct, rows = np.unique(read, return_inverse=True)
-        groups.append(_Group(like, outputs, tuple(distinct.tolist()), rows, offsets))
+        groups.append(_Group(features[outputs[0]], outputs, (*distinct.tolist(),), rows, offsets))
     return groups

@@ -70,7 +70,7 @@ def random_case(seed):
     ]
     features = [Feature(channel.name, channel.name) for channel in channels]
     for index in range(pick(0, 3, 8)):
-        kind, length = pick("value", "diff", "sample", *STATISTICS), pick(2, 3, 4, 7, 16, 37)
+        kind, length = pick("value", "diff", "sample", *STATISTICS), pick(2, 3, 4, 7, 16, 24, 37)
         windowed = kind not in ("value", "diff")
         features.append(
             Feature(
@@ -92,7 +92,12 @@ def random_case(seed):
     values = random.normal(0, 10, (len(channels), rows)).round(pick(0, 9))
     values[random.random(values.shape) < pick(0, 0.05, 0.5)] = NAN
     gone = (np.isnan(values) & (random.random(values.shape) < 0.3)).tolist()
-    return channels, features, pick(1, 1, 2, 7), readings(seconds, *values, gone=pick(None, gone))
+    return (
+        channels,
+        features,
+        pick(1, 1, 2, 7, 12),
+        readings(seconds, *values, gone=pick(None, gone)),
+    )
 
 
 def slow_channel(channel, whole, row, last_tick):
