@@ -27,11 +27,14 @@ VERSION = 1
 MAX_BYTES = 4 << 30
 
 KINDS = {
+    "Adder": "operators.sums",
     "Channel": "operators.channels",
     "Cloud": "bundle.bundle",
     "Feature": "operators.features",
+    "IntervalEncoder": "operators.intervals",
     "Output": "operators.output",
     "Part": "bundle.bundle",
+    "SumEncoder": "operators.sums",
     "Tables": "operators.tables",
     "TreeHead": "operators.trees",
 }

@@ -1,0 +1,65 @@
+"""The last step for every model family: from encoders, mergers and a head to a bundle."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from thinwire.bundle.bundle import Bundle, Cloud, Node, Part
+from thinwire.factoring.report import measure
+from thinwire.factoring.table import FeatureTable
+from thinwire.operators.errors import UserError
+from thinwire.operators.family import Encoder, Head, Merger
+from thinwire.operators.output import Output
+from thinwire.operators.tables import Tables, learn_tables
+
+
+@dataclass(frozen=True)
+class Piece:
+    """An encoder, and the names of the features that it takes."""
+
+    features: tuple[str, ...]
+    encoder: Encoder
+
+
+def assemble(
+    table: FeatureTable,
+    pieces: Mapping[str | None, Piece],
+    head: Head,
+    output: Output,
+    description: str,
+    mergers: Mapping[str, Merger] | None = None,
+) -> Bundle:
+    """Build a bundle, with coding tables learnt from `table` and a report measured on it.
+
+    `pieces` is by device, with None for the calendar. A device without one sends nothing.
+    """
+    if not pieces.keys() - {None}:
+        raise UserError("the model uses no feature of any device, so there is nothing to split.")
+
+    def part(owner: str | None) -> Part:
+        piece = pieces.get(owner)
+        return Part(
+            channels=table.channels.get(owner, ()) if owner else (),
+            features=tuple(table.features[name] for name in piece.features) if piece else (),
+            encoder=piece.encoder if piece else None,
+            merger=(mergers or {}).get(owner) if owner else None,
+        )
+
+    parts = {name: part(name) for name in table.pipeline.devices}
+    cloud = Cloud(head, output, part(None))
+    untabled = Bundle(table.pipeline, dict(parts), cloud)
+    for node in map(untabled.node, table.pipeline.devices):
+        if node.devices and node.alphabets is not None:
+            tables = _learn(node, table)
+            parts[node.name] = replace(node.part, tables=tables)
+    report = {"model": description} | measure(Bundle(table.pipeline, parts, cloud), table)
+    return Bundle(table.pipeline, parts, replace(cloud, report=report))
+
+
+def _learn(node: Node, table: FeatureTable) -> Tables:
+    assert node.alphabets is not None
+    # A frame leaves out absent devices, so ticks without any teach nothing about what is sent.
+    heard = np.logical_or.reduce([table.present[device] for device in node.devices])
+    starts = table.starts | ~np.roll(heard, 1)
+    return learn_tables(node.partials(table.values)[:, heard], node.alphabets, starts[heard])

@@ -1,0 +1,120 @@
+"""What each library's importer gives: an estimator, and the front that leads up to it.
+
+Features, as devices compute them, pass through the front to become the estimator's columns.
+Each column depends on one feature, which is what lets a model be split by device.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from thinwire.factoring.forest import Forest
+from thinwire.operators.blocks import Bools, Floats, Ints
+from thinwire.operators.output import Label, Output
+
+Values: TypeAlias = list[NDArray[Any]]
+"""One array for each input: floats, or objects for text. NaN is missing in both."""
+
+
+@dataclass(frozen=True)
+class Input:
+    """One feature that a model takes, as the data has it."""
+
+    name: str
+    channel: str | None
+    values: Floats
+    categories: tuple[str, ...] | None
+    float32: bool
+    labels: tuple[Label, ...] | None
+    """What the user says that the model's category numbers stand for."""
+
+
+@dataclass(frozen=True)
+class Linear:
+    """Scores are `weights @ columns + intercepts`."""
+
+    weights: Floats
+    intercepts: Floats
+
+
+@dataclass(frozen=True)
+class Estimator:
+    """A model's arithmetic, and the library's own calls to check it against.
+
+    The calls take what `Front.feed` gives, and answer with one row for each row.
+    """
+
+    description: str
+    core: Forest | Linear
+    output: Output
+    scores: Callable[[Any], Any]
+    predict: Callable[[Any], Any]
+    probabilities: Callable[[Any], Any] | None = None
+
+
+@dataclass(frozen=True)
+class Front:
+    """The way from a model's inputs to its estimator's columns."""
+
+    feed: Callable[[Values], Any]
+    """Gives what the estimator's library takes."""
+    columns: Callable[[Any], Floats]
+    """Turns that into (columns, rows)."""
+    sources: Ints
+    """The input behind each column."""
+    looked_up: Bools
+    """Which columns depend only on which of its `labels` the input equals."""
+    labels: Mapping[int, Sequence[Label]]
+    transforms: bool = False
+    """Whether the other columns are rising functions of their inputs, rather than the inputs."""
+
+
+def numbering_front(count: int, labels: Mapping[int, Sequence[Label]]) -> Front:
+    """Return the front of a booster, which numbers categories and takes others for missing."""
+
+    def feed(values: Values) -> Floats:
+        matrix = np.empty((len(values[0]), count))
+        for i, column in enumerate(values):
+            if i in labels:
+                numbers = {label: number for number, label in enumerate(labels[i])}
+                matrix[:, i] = [numbers.get(value, np.nan) for value in column.tolist()]
+            else:
+                matrix[:, i] = column
+        return matrix
+
+    inputs = np.arange(count)
+    return Front(feed, np.transpose, inputs, np.isin(inputs, list(labels)), labels)
+
+
+def booster_calls(
+    model: Any, output: Output, predict: Callable[[Any], Any], **options: Any
+) -> tuple[Callable[[Any], Any], Callable[[Any], Any] | None]:
+    """Return `Estimator.predict` and `probabilities` for a booster or its scikit-learn wrapper.
+
+    `predict` is the booster's own, which gives probabilities where there are any.
+    """
+    if hasattr(model, "fit"):
+        has_probabilities = output.has_probabilities and hasattr(model, "predict_proba")
+        return (
+            (lambda rows: model.predict(rows, **options)) if has_probabilities else predict,
+            (lambda rows: model.predict_proba(rows, **options)) if has_probabilities else None,
+        )
+    if not output.has_probabilities:
+        return predict, None
+
+    def probabilities(rows: Any) -> Any:
+        given = predict(rows)
+        return given if given.ndim == 2 else np.column_stack([1 - given, given])
+
+    return lambda rows: probabilities(rows).argmax(axis=1), probabilities
+
+
+def naming_advice(name: str) -> str:
+    """Say how to supply category names that a model does not hold."""
+    return (
+        f'Give its categories in the order of their numbers with --categories "{name}=A,B,..." '
+        "(pandas lists them in `column.cat.categories`)."
+    )

@@ -1,0 +1,145 @@
+"""Splits a trained model over the devices of a pipeline."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from thinwire.bundle.bundle import Bundle
+from thinwire.bundle.pipeline import PipelineLike, load_pipeline
+from thinwire.factoring.assemble import assemble
+from thinwire.factoring.bound_model import BoundModel, bind
+from thinwire.factoring.check import compare
+from thinwire.factoring.crafted_rows import craft
+from thinwire.factoring.forest import Forest
+from thinwire.factoring.model_files import load_model
+from thinwire.factoring.report import spread
+from thinwire.factoring.split_linear import LinearTerms
+from thinwire.factoring.split_trees import CodedForest
+from thinwire.factoring.table import FeatureTable, feature_table
+from thinwire.operators.errors import UserError
+from thinwire.operators.output import Label, Output
+from thinwire.recordings.recording import RecordingsLike
+
+_CHECKED_TREE_ROWS = 100_000_000
+"""Rows times trees, for the data and again for crafted rows: a few seconds in any library."""
+_CHECKED_VALUES = 20_000_000
+
+
+def split(
+    pipeline: PipelineLike,
+    model: object,
+    data: RecordingsLike,
+    *,
+    allow_pickle: bool = False,
+    expect: RecordingsLike | None = None,
+    classes: Sequence[Label] | None = None,
+    feature_names: Sequence[str] | None = None,
+    categories: Mapping[str, Sequence[Label]] | None = None,
+) -> Bundle:
+    """Split a model, given in memory or as a path, into a bundle that predicts as it does.
+
+    `data` should be the training recordings: coding tables and means are learnt from it, and the
+    result is checked on it. `expect` is the table that the model was trained on, with its time
+    and site, to be compared with the features that the devices will compute. See `split_table`
+    for the other options.
+    """
+    pipeline, origin = load_pipeline(pipeline), None
+    if isinstance(model, str | PathLike):
+        origin = str(model)
+        with _blaming(origin):
+            model = load_model(Path(model), allow_pickle)
+    return split_table(
+        feature_table(pipeline, data),
+        model,
+        expect=expect,
+        classes=classes,
+        feature_names=feature_names,
+        categories=categories,
+        origin=origin,
+    )
+
+
+def split_table(
+    table: FeatureTable,
+    model: object,
+    *,
+    expect: RecordingsLike | None = None,
+    classes: Sequence[Label] | None = None,
+    feature_names: Sequence[str] | None = None,
+    categories: Mapping[str, Sequence[Label]] | None = None,
+    origin: str | None = None,
+) -> Bundle:
+    """Split a model in memory, given the features of its training data.
+
+    For what a model does not hold itself, in its own order: `classes` names its classes,
+    `feature_names` its features, and `categories` the categories of a feature that it numbers.
+    `origin` is its file, for messages.
+    """
+    if not len(table):
+        raise UserError("the data has no row of features. Give a recording longer than a window.")
+    with _blaming(origin):
+        bound = bind(model, table, feature_names, categories)
+        bundle = _split(bound.widen(table), bound, _named(bound.estimator.output, classes))
+    if expect is not None:
+        from thinwire.factoring.expect import compare_features
+
+        bundle.cloud.report["expected"] = compare_features(expect, table, bundle, bound.names)
+    return bundle
+
+
+def _split(table: FeatureTable, model: BoundModel, output: Output) -> Bundle:
+    owned: dict[str | None, list[int]] = {o: [] for o in [*table.pipeline.stacking_order(), None]}
+    for i, name in enumerate(model.names):
+        owned[table.owners[name]].append(i)
+    core, description = model.estimator.core, model.estimator.description
+    most_rows = _CHECKED_VALUES // len(model.names)
+    if isinstance(core, Forest):
+        most_rows = min(most_rows, _CHECKED_TREE_ROWS // len(core.roots))
+    rows = spread(len(table), most_rows)
+    data = np.stack([table.values[name][rows] for name in model.names])
+
+    checked: dict[str, Any] = {"rows": len(rows)}
+    if isinstance(core, Forest):
+        coded, rounding = CodedForest(model, core), None
+        bundle = assemble(table, *coded.factor(owned), output, description)
+        crafted, thresholds, reached = craft(coded, data, most_rows)
+    else:
+        terms = LinearTerms(model, core)
+        pieces, head, mergers = terms.factor(table.pipeline, owned)
+        bundle = assemble(table, pieces, head, output, description, mergers)
+        crafted, rounding, thresholds, reached = terms.crafted_rows(), terms.rounding, 0, 0
+    bundle.cloud.report["checked"] = checked | {
+        "crafted_rows": crafted.shape[1],
+        "thresholds": thresholds,
+        "thresholds_checked": reached,
+        "largest_difference": max(compare(bundle, model, raw, rounding) for raw in (data, crafted)),
+    }
+    return bundle
+
+
+def _named(output: Output, classes: Sequence[Label] | None) -> Output:
+    if classes is None:
+        return output
+    if output.classes is None:
+        raise UserError("--classes: the model predicts numbers, not classes. Leave the option out.")
+    names = tuple(name.item() if isinstance(name, np.generic) else name for name in classes)
+    if not len(output.classes) == len(names) == len(set(names)):
+        raise UserError(
+            f"--classes: expected {len(output.classes)} different names, in the order of the "
+            f"model's classes, got {len(set(names))} in a list of {len(names)}."
+        )
+    return replace(output, classes=names)
+
+
+@contextmanager
+def _blaming(origin: str | None) -> Iterator[None]:
+    """Put the model's file in front of what is said about it."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{origin}: {error}" if origin else str(error)) from error.__cause__
