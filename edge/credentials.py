@@ -1,13 +1,21 @@
 """What a client shows a broker and whom it trusts, read from the environment."""
 
+import base64
+import binascii
 import ipaddress
 import os
 import ssl
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
 from thinwire.operators.errors import UserError
+
+INLINE = "base64:"
+"""Starts a variable that holds a PEM file's contents in place of its path."""
 
 _CLIENT_CERTIFICATE_ALERTS = ("CERTIFICATE", "UNKNOWN_CA", "HANDSHAKE_FAILURE", "DECRYPT_ERROR")
 
@@ -35,9 +43,9 @@ class Credentials:
     prefix: str
     username: str | None = None
     password: str | None = field(default=None, repr=False)
-    ca: str | None = None
-    cert: str | None = None
-    key: str | None = None
+    ca: str | None = field(default=None, repr=False)
+    cert: str | None = field(default=None, repr=False)
+    key: str | None = field(default=None, repr=False)
 
     @classmethod
     def from_environment(cls, prefix: str) -> Self:
@@ -72,7 +80,7 @@ class Credentials:
         """Who the client is, for messages."""
         if self.username:
             return f'user "{self.username}"'
-        return f"the holder of {self.cert}" if self.cert else "an anonymous client"
+        return f"the holder of {self.prefix}_CERT" if self.cert else "an anonymous client"
 
     def check_clear_link(self, host: str, use_tls: str) -> None:
         """Refuse to let a password cross a network without TLS, unless the user has allowed it."""
@@ -85,21 +93,16 @@ class Credentials:
 
     def tls_context(self) -> ssl.SSLContext:
         """Return a context that verifies the broker's certificate and its host name."""
-        try:
-            context = ssl.create_default_context(cafile=self.ca)
-        except OSError as error:
-            raise UserError(
-                f"{self.prefix}_CA: expected a PEM certificate in {self.ca}: {error.strerror}."
-            ) from error
+        with _pem_file(self.ca, f"{self.prefix}_CA", "a certificate") as ca:
+            context = ssl.create_default_context(cafile=ca)
         if self.cert:
-            try:
+            expected = f"a certificate, with its unencrypted key there or in {self.prefix}_KEY"
+            with (
+                _pem_file(self.key, f"{self.prefix}_KEY", "a key") as key,
+                _pem_file(self.cert, f"{self.prefix}_CERT", expected) as cert,
+            ):
                 # An empty passphrase keeps OpenSSL from prompting a service that has no terminal.
-                context.load_cert_chain(self.cert, self.key, password="")
-            except OSError as error:
-                raise UserError(
-                    f"{self.prefix}_CERT and _KEY: expected a PEM certificate in {self.cert} and "
-                    f"its unencrypted key in {self.key or self.cert}: {error.strerror}."
-                ) from error
+                context.load_cert_chain(cert or "", key, password="")
         return context
 
     def tls_refusal(self, error: BaseException, broker: str) -> str | None:
@@ -120,8 +123,8 @@ class Credentials:
         alert = reason.partition("ALERT_")[2].lower().replace("_", " ")
         if self.cert:
             return (
-                f"client certificate rejected: {broker} does not accept {self.cert} ({alert}). "
-                "Use a current one from the authority that the broker trusts."
+                f"client certificate rejected: {broker} does not accept {self.prefix}_CERT "
+                f"({alert}). Use a current one from the authority that the broker trusts."
             )
         return (
             f"client certificate needed: {broker} ended the handshake ({alert}). "
@@ -139,3 +142,24 @@ class Credentials:
             f"password needed: {broker} does not admit {self.user} without one. "
             f"Set {self.prefix}_USERNAME and {self.prefix}_PASSWORD_FILE."
         )
+
+
+@contextmanager
+def _pem_file(value: str | None, variable: str, expected: str) -> Iterator[str | None]:
+    """Yield the path of a variable's PEM file, and blame the variable if it cannot be used."""
+    try:
+        if value and value.startswith(INLINE):
+            with tempfile.NamedTemporaryFile(buffering=0) as file:
+                file.write(base64.b64decode(value.removeprefix(INLINE)))
+                yield file.name
+        else:
+            if value:
+                Path(value).open("rb").close()
+            yield value
+    except (OSError, binascii.Error) as error:
+        # A value that is neither form may be a key, pasted in whole.
+        path = value and not value.startswith(INLINE) and "-----" not in value
+        raise UserError(
+            f"{variable}: expected a PEM file of {expected}{f', got {value}' if path else ''}: "
+            f"{getattr(error, 'strerror', error)}."
+        ) from None

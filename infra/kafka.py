@@ -27,7 +27,6 @@ _SETTINGS = {
     "process.roles": "broker,controller",
     "node.id": "1",
     "controller.listener.names": "CONTROLLER",
-    "inter.broker.listener.name": "CLIENT",
     "offsets.topic.replication.factor": "1",
     "offsets.topic.num.partitions": "1",
     "transaction.state.log.replication.factor": "1",
@@ -45,8 +44,8 @@ _SETTINGS = {
 class Kafka(Server):
     """A broker on loopback, or on `host`. Its controller is always on loopback.
 
-    `protocol` is that of the clients' listener, which is named CLIENT. `settings` are added to
-    the broker's properties.
+    `listeners` adds a HOST:PORT for each of its security protocols, such as SASL_SSL. `settings`
+    are added to the broker's properties.
     """
 
     def __init__(
@@ -55,12 +54,12 @@ class Kafka(Server):
         *,
         host: str = LOOPBACK,
         port: int | None = None,
-        protocol: str = "PLAINTEXT",
+        listeners: Mapping[str, str] | None = None,
         settings: Mapping[str, str] | None = None,
     ) -> None:
         self._java = [find_java(), *_JAVA_OPTIONS, "-cp", f"{fetch_jars()}/*"]
         super().__init__(folder, host, port)
-        self._protocol = protocol
+        self._listeners = {"PLAINTEXT": self.address, **(listeners or {})}
         self._settings = dict(settings or {})
 
     @property
@@ -70,14 +69,17 @@ class Kafka(Server):
 
     def _prepare(self) -> list[str]:
         controller = f"{LOOPBACK}:{free_port()}"
-        listeners = f"CLIENT://{self.address},CONTROLLER://{controller}"
+        addresses = self._listeners | {"CONTROLLER": controller}
+        listeners = ",".join(f"{name}://{address}" for name, address in addresses.items())
         data = self.folder / "data"
         settings = _SETTINGS | {
             "log.dirs": str(data),
             "controller.quorum.voters": f"1@{controller}",
             "listeners": listeners,
             "advertised.listeners": listeners,
-            "listener.security.protocol.map": f"CLIENT:{self._protocol},CONTROLLER:PLAINTEXT",
+            "listener.security.protocol.map": ",".join(
+                [*(f"{name}:{name}" for name in self._listeners), "CONTROLLER:PLAINTEXT"]
+            ),
             **self._settings,
         }
         config = self.folder / "server.properties"

@@ -1,0 +1,57 @@
+"""Who may read and write which MQTT topics."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal
+
+from thinwire.bundle.pipeline import Pipeline
+from thinwire.edge.topics import RECEIPTS, Topics
+
+Right = tuple[Literal["read", "write", "readwrite"], str]
+
+
+def node_rights(pipeline: Pipeline, site: str, node: str | None) -> Iterator[Right]:
+    """The rights of one node or, for None, of a process that serves a whole site."""
+    link = Topics(pipeline.name).link
+    if node is None:
+        yield from _sends(link(site, "+"))
+        yield from (("readwrite", link(site, "+", "+") + end) for end in ("", RECEIPTS))
+        return
+    parent = pipeline.devices[node].parent
+    yield from _sends(link(site, node, parent))
+    if pipeline.children(node):
+        yield from _receives(link(site, "+", node))
+    if pipeline.heartbeat_ticks:
+        # A gateway passes on the frames of those below it under their own names.
+        for below in pipeline.devices:
+            if node in pipeline.ancestors(below):
+                yield from _sends(link(site, below, parent))
+
+
+def job_rights(name: str) -> dict[str, list[Right]]:
+    """The rights of the users that belong to no site."""
+    predictions = f"{name}/predictions/+/out"
+    return {
+        "bridge": _receives(Topics(name).uplinks()),
+        "cloud": [("write", predictions)],
+        "operator": [
+            ("read", predictions),
+            ("readwrite", f"{name}-replay/#"),
+            ("readwrite", f"{name}-load/#"),
+        ],
+    }
+
+
+def acl_file(rights: Mapping[str, Sequence[Right]]) -> str:
+    """Spell each user's rights for Mosquitto, which denies whatever is not listed."""
+    return "\n".join(
+        f"user {user}\n" + "".join(f"topic {access} {topic}\n" for access, topic in granted)
+        for user, granted in rights.items()
+    )
+
+
+def _sends(topic: str) -> list[Right]:
+    return [("write", topic), ("read", topic + RECEIPTS)]
+
+
+def _receives(topic: str) -> list[Right]:
+    return [("read", topic), ("write", topic + RECEIPTS)]
