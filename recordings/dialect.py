@@ -13,7 +13,7 @@ HEAD_LINES = 200
 MAX_COLUMNS = 50_000
 
 _SEPARATORS = "\t;|,"
-_FIGURES = re.compile(r"[-+\N{MINUS SIGN}]?[.,]?\d|[A-Za-z]{3,9},? \d\d?,? \w{3,}")
+_FIGURES = re.compile(r"[-+\N{MINUS SIGN}]?[.,]?\d|[A-Za-z]{3,9},? \d\d?,? (\w{3} )?\d{4}")
 _NO_NAME = words.EMPTY | words.GONE | words.NUMBERS.keys()
 
 
@@ -45,13 +45,14 @@ def find_dialect(head: str, spec: RecordingSpec, label: str) -> Dialect:
     width = len(header) or max(map(len, rows[first:]), default=0)
     if width > MAX_COLUMNS:
         raise UserError(f"{label}: expected at most {MAX_COLUMNS:,} columns, got {width:,}.")
-    if spec.columns:
-        filled = max((index for row in rows[first:] for index in _filled(row)), default=0) + 1
-        if not filled <= len(spec.columns) <= width:
-            raise UserError(
-                f"{label}: recording.columns has {len(spec.columns)} names for {width} columns."
-            )
-    given = spec.columns or header or [""] * width
+    filled = (
+        max((index for row in [header, *rows[first:]] for index in _filled(row)), default=0) + 1
+    )
+    if spec.columns and not filled <= len(spec.columns) <= width:
+        raise UserError(
+            f"{label}: recording.columns has {len(spec.columns)} names for {width} columns."
+        )
+    given = spec.columns or header[:filled] or [""] * width
     names = [name or f"column_{number}" for number, name in enumerate(given, 1)]
     uses = Counter(names)
     return Dialect(
@@ -97,15 +98,17 @@ def _find_header(rows: list[list[str]], spec: RecordingSpec) -> tuple[list[str],
     figures = Counter(at for row in body for at, cell in enumerate(row) if _FIGURES.match(cell))
     filled = Counter(at for row in body for at in _filled(row))
     numeric = {at for at in figures if 2 * figures[at] > filled[at]}
-    best, best_score = None, (0, 0)
+    header, first, best = list[str](), len(rows), (0, 0)
     for index, row in enumerate(rows):
         cells = [cell for at, cell in enumerate(row) if at in numeric and cell]
         named = [c for c in cells if not _FIGURES.match(c) and c.lower() not in _NO_NAME]
         if cells and not named:
-            if best is None or 2 * best_score[0] <= len(filled):
-                return [], index
-            break
-        score = (len(set(row) - {""}), len(named))
-        if score > best_score and (numeric or best_score[0] < 2):
-            best, best_score = index, score
-    return ([], 0) if best is None else (rows[best], best + 1)
+            first = min(first, index)
+            # A title may start with a figure too, but it leaves most of its row empty.
+            if 2 * max(best[0], len(_filled(row))) > len(filled):
+                break
+        elif (score := (len(set(row) - {""}), len(named))) > best and (numeric or best[0] < 2):
+            header, after_header, best = row, index + 1, score
+    if header and (2 * best[0] > len(filled) or first == len(rows)):
+        return header, after_header
+    return [], first

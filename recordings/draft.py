@@ -7,7 +7,6 @@ import tomllib
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
-from os.path import commonprefix
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from thinwire.bundle.pipeline import MIN_STEP_NS, SECOND_NS, load_pipeline
 from thinwire.bundle.recording_spec import RecordingSpec
 from thinwire.operators.channels import Channel
 from thinwire.operators.errors import UserError
-from thinwire.recordings.guess_devices import as_name, guess_devices
+from thinwire.recordings.guess_devices import as_name, guess_devices, shared_start
 from thinwire.recordings.guess_layout import Guess, guess_layout
 from thinwire.recordings.habits import Habit, observe
 from thinwire.recordings.recording import Recording, RecordingsLike
@@ -123,7 +122,7 @@ def _choose_channels(
 
 def _guess_name(recording: Recording) -> str:
     paths = [layout.table.path for layout in recording.layouts]
-    return as_name(commonprefix([path.name.split(".")[0] for path in paths if path]), "sensors")
+    return as_name(shared_start([path.name.split(".")[0] for path in paths if path]), "sensors")
 
 
 def _guess_step(habits: Sequence[Habit]) -> tuple[int, str]:
@@ -176,7 +175,7 @@ def _guess_holds(habits: Mapping[str, Habit], step_ns: int) -> dict[str, Guess]:
 
 def _as_globs(channels: list[str], columns: list[tuple[str, str]]) -> list[str]:
     """Return one glob if it means just these channels. `columns` are folded and sorted."""
-    prefix = re.sub(r"[^-_./ ]*$", "", commonprefix(channels))
+    prefix = re.sub(r"[^-_./ ]*$", "", shared_start(channels))
     after = bisect_left(columns, (prefix.casefold(), "")) + len(channels)
     wider = after < len(columns) and columns[after][0].startswith(prefix.casefold())
     plain = prefix and len(channels) > 1 and not re.search(r"[*?\[]", prefix)

@@ -42,6 +42,12 @@ def as_name(text: str, fallback: str) -> str:
     return re.sub(r"[^a-z0-9]+", "_", text.lower()).strip("_")[:56] or fallback
 
 
+def shared_start(names: Sequence[str]) -> str:
+    """Return the letters that all names start with."""
+    first, last = min(names, default=""), max(names, default="")
+    return first[: next((at for at, letter in enumerate(first) if letter != last[at]), None)]
+
+
 def _cuts(name: str) -> list[tuple[str, str]]:
     name = name.casefold()
     if domain := _DOMAIN.match(name):

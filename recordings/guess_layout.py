@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from os.path import commonprefix
 from typing import Any, NamedTuple
 
 import polars as pl
@@ -11,6 +10,7 @@ from thinwire.bundle.keys import Keys
 from thinwire.bundle.recording_spec import RecordingSpec, parse_recording
 from thinwire.operators.channels import Channel
 from thinwire.operators.errors import UserError
+from thinwire.recordings.guess_devices import shared_start
 from thinwire.recordings.recording import Recording
 from thinwire.recordings.sources import RecordingsLike, open_tables
 from thinwire.recordings.survey import OverlappingFiles
@@ -131,12 +131,12 @@ def _file_pattern(tables: Sequence[Table]) -> str | None:
     stems = [re.sub(r"(\.[a-z]+)?(\.gz)?$", "", path.name, count=1, flags=re.I) for path in paths]
     if len(set(stems)) == 1:
         return "{device}/*"
-    start = re.sub(r"[^-_. ]*$", "", commonprefix(stems))
-    end = re.sub(r"^[^-_. ]*", "", commonprefix([stem[len(start) :][::-1] for stem in stems])[::-1])
+    start = re.sub(r"[^-_. ]*$", "", shared_start(stems))
+    if all(stem[len(start) :][:1].isdigit() for stem in stems):
+        start = re.sub(r"[^-_. ]*.$", "", start)
+    end = re.sub(r"^[^-_. ]*", "", shared_start([stem[len(start) :][::-1] for stem in stems])[::-1])
     # A date in the name will differ in the next export.
-    end = re.sub(r"\d.*", "*", end)
-    start = re.sub(r"\d.*\d", "*", start)
-    return f"{start}{{device}}{end}"
+    return re.sub(r"\d", "?", f"{start}{{device}}{end}")
 
 
 def _is_disputed(recording: Recording, spec: RecordingSpec) -> bool:

@@ -189,9 +189,14 @@ class Layout:
         pattern, path = self._spec.files, self.table.path
         if pattern is None or "{" not in pattern:
             return {}
-        holes = {"{site}": "(?P<site>[^/]+?)", "{device}": "(?P<device>[^/]+?)", "*": "[^/]*"}
-        parts = re.split(r"(\{site\}|\{device\}|\*+)", pattern)
-        regex = "".join(holes.get("*" if "*" in part else part, re.escape(part)) for part in parts)
+        holes = {
+            "{site}": "(?P<site>[^/]+?)",
+            "{device}": "(?P<device>[^/]+?)",
+            "*": "[^/]*",
+            "?": "[^/]",
+        }
+        parts = re.split(r"(\{site\}|\{device\}|[*?])", re.sub(r"\*+", "*", pattern))
+        regex = "".join(holes.get(part, re.escape(part)) for part in parts)
         name = path.absolute().as_posix() if path else ""
         match = re.search(rf"/{regex}(?:\.[a-z]+)?(?:\.gz)?$", name, re.IGNORECASE)
         if match is None:

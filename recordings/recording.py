@@ -5,6 +5,7 @@ text into numbers. Rows that are already wide and in order go straight out; all 
 the `spool` and `widen`.
 """
 
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -28,6 +29,8 @@ from thinwire.recordings.times import settle_day_first
 from thinwire.recordings.widen import stack, stretches, widen
 
 __all__ = ["Recording", "RecordingStatistics", "RecordingsLike", "open_recording"]
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,7 +130,14 @@ class Recording:
                 f'{self.label}: column "{column}": expected at most {MAX_CATEGORIES:,} different '
                 "texts. Leave it out of the devices' channels."
             )
-        return tuple(sorted(profile.texts))
+        texts = tuple(sorted(profile.texts))
+        spellings = Counter(map(str.casefold, texts))
+        if alike := [text for text in texts if spellings[text.casefold()] > 1]:
+            _log.warning(
+                '%s: column "%s": these differ only in letter case, and count as different: %r',
+                *(self.label, column, alike[:6]),
+            )
+        return texts
 
     def blocks(self, channels: Sequence[Channel]) -> Iterator[Readings]:
         """Yield the readings of `channels`, one site a block, in site and time order."""

@@ -15,7 +15,7 @@ from thinwire.operators.errors import UserError, suggest
 ROW = "\0row"
 """The column of row numbers, as a spreadsheet would show them."""
 
-CHUNK_CELLS = 4_000_000
+CHUNK_BYTES = 16_000_000
 CHUNK_ROWS = 1 << 17
 SAMPLE_ROWS = 2000
 
@@ -95,7 +95,8 @@ class TypedTable(Table):
 
     def chunks(self, columns: Sequence[str]) -> Iterator[pl.DataFrame]:
         # Slices hold less memory than polars' own batches, which read far ahead.
-        size = min(CHUNK_CELLS // (len(columns) + 1) + 1, CHUNK_ROWS)
+        row_bytes = 8 + sum(4 if self.schema[name] == pl.Float32 else 8 for name in columns)
+        size = min(CHUNK_BYTES // row_bytes + 1, CHUNK_ROWS)
         for start in range(0, self._rows, size):
             yield self._slice(columns, start, min(start + size, self._rows))
 

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import orjson
 import polars as pl
 
 from thinwire.bundle.recording_spec import RecordingSpec
@@ -18,6 +19,8 @@ CHUNK_BYTES = 2 << 20
 MAX_ROW_BYTES = 16 << 20
 
 _TEXT = "Parquet, or CSV or JSON Lines in UTF-8"
+_NOT_FINITE = re.compile(rb'(?<=":) ?(NaN|-?Infinity)(?=[,}])')
+"""Python writes these, although JSON has no such numbers."""
 _SPILL = "\0spill"
 
 
@@ -152,9 +155,27 @@ class JsonTable(Table):
 
     def _objects(self) -> Iterator[pl.DataFrame]:
         assert self.path is not None
+        lines = 0
         with reading(self.label, "one JSON object a line"):
             for block in filter(bytes.strip, _whole_lines(self.path)):
-                chunk = pl.read_ndjson(io.BytesIO(block), infer_schema_length=None)
+                chunk = self._parse(block, lines)
+                lines += block.count(b"\n")
                 while any(dtype == pl.Struct for dtype in chunk.dtypes):
                     chunk = chunk.unnest(pl.selectors.struct(), separator=".")
                 yield chunk
+
+    def _parse(self, block: bytes, lines_before: int) -> pl.DataFrame:
+        if b"NaN" in block or b"Infinity" in block:
+            block = _NOT_FINITE.sub(rb'"\1"', block)
+        try:
+            return pl.read_ndjson(io.BytesIO(block), infer_schema_length=None)
+        except pl.exceptions.PolarsError:
+            # Polars does not say which line it could not read.
+            for number, line in enumerate(block.split(b"\n"), lines_before + 1):
+                try:
+                    orjson.loads(line.strip() or b"{}")
+                except orjson.JSONDecodeError as error:
+                    raise UserError(
+                        f"{self.label}: line {number}: expected one JSON object: {error.msg}."
+                    ) from error
+            raise

@@ -246,8 +246,8 @@ class Clock:
         return _nanoseconds(times)
 
     def _read_any(self, texts: pl.Series) -> tuple[pl.Series, pl.Series]:
-        if texts.str.contains(",|GMT").any():
-            texts = texts.str.replace(r"(:\d\d),(\d)", "$1.$2").str.replace("GMT$", "Z")
+        if texts.str.contains(",|GMT|UTC").any():
+            texts = texts.str.replace(r"(:\d\d),(\d)", "$1.$2").str.replace("(GMT|UTC)$", "Z")
         times = pl.repeat(None, len(texts), dtype=pl.Int64, eager=True)
         zoneless = np.zeros(len(texts), dtype=bool)
         left = texts.is_not_null().arg_true()

@@ -8,11 +8,12 @@ from typing import Self
 
 import polars as pl
 import polars.selectors as cs
+from polars.io.plugins import register_io_source
 
 from thinwire.operators.errors import UserError
 
 SUFFIXES = (".parquet", ".csv", ".jsonl", ".ndjson")
-MEMORY_BYTES = 16 << 20
+MEMORY_BYTES = 4 << 20
 
 _FORMULA = r"^\s*[=+\-@]|^[\t\r]"
 
@@ -38,6 +39,7 @@ class TableWriter:
         self._held: list[pl.DataFrame] = []
         self._held_bytes = 0.0
         self._parts: list[Path] = []
+        self._part_rows = 1
 
     def __enter__(self) -> Self:
         self._folder = tempfile.TemporaryDirectory(prefix=".thinwire-", dir=self.path.parent)
@@ -71,6 +73,7 @@ class TableWriter:
             # Polars cannot append to a Parquet file, so the parts wait on disk.
             self._parts.append(self._draft.with_name(str(len(self._parts))))
             frame.write_ipc(self._parts[-1])
+            self._part_rows = max(self._part_rows, frame.height)
             return
         frame = frame.with_columns(
             cs.datetime().dt.convert_time_zone("UTC").dt.to_string("%Y-%m-%dT%H:%M:%S%.fZ")
@@ -88,8 +91,12 @@ class TableWriter:
         if self._held or (not self._draft.exists() and not self._parts):
             self._flush()
         if self._parts:
-            parts = pl.scan_ipc(self._parts, glob=False)
-            parts.sink_parquet(self._draft, compression="snappy")
+            # A scan of all the parts would read far ahead of the encoder.
+            parts = register_io_source(
+                lambda *_: map(pl.read_ipc, map(Path.read_bytes, self._parts)),
+                schema=pl.read_ipc_schema(self._parts[0]),
+            )
+            parts.sink_parquet(self._draft, compression="snappy", row_group_size=self._part_rows)
 
 
 def _for_spreadsheets(frame: pl.DataFrame) -> pl.DataFrame:
