@@ -4,6 +4,7 @@ import base64
 import binascii
 import ipaddress
 import os
+import socket
 import ssl
 import tempfile
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from typing import Self
 
 from thinwire.operators.errors import UserError
 
+CONNECT_TIMEOUT_S = 15.0
 INLINE = "base64:"
 """Starts a variable that holds a PEM file's contents in place of its path."""
 
@@ -104,6 +106,13 @@ class Credentials:
                 # An empty passphrase keeps OpenSSL from prompting a service that has no terminal.
                 context.load_cert_chain(cert or "", key, password="")
         return context
+
+    def dial(self, host: str, port: int, tls: bool) -> socket.socket:
+        """Return a connected socket. Certificates are read each time, so they can be renewed."""
+        context = self.tls_context() if tls else None
+        link = socket.create_connection((host, port), CONNECT_TIMEOUT_S)
+        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return context.wrap_socket(link, server_hostname=host) if context else link
 
     def tls_refusal(self, error: BaseException, broker: str) -> str | None:
         """Say which side rejected which certificate, or None if `error` is of another kind."""

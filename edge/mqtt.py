@@ -2,7 +2,6 @@
 
 import logging
 import random
-import socket
 import threading
 import time
 from collections.abc import Sequence
@@ -15,7 +14,6 @@ from thinwire.edge.credentials import Credentials
 from thinwire.edge.mqtt_session import CLOSE_TIMEOUT_S, OnMessage, Refused, Session
 from thinwire.operators.errors import UserError
 
-CONNECT_TIMEOUT_S = 15.0
 FIRST_RETRY_S = 0.1
 LAST_RETRY_S = 30.0
 _RETRY_GROWTH = 1.5
@@ -64,13 +62,6 @@ class MqttBroker:
     def url(self) -> str:
         host = f"[{self.host}]" if ":" in self.host else self.host
         return f"{'mqtts' if self.tls else 'mqtt'}://{host}:{self.port}"
-
-    def dial(self) -> socket.socket:
-        """Return a connected socket. Certificates are read each time, so they can be renewed."""
-        context = self.credentials.tls_context() if self.tls else None
-        link = socket.create_connection((self.host, self.port), CONNECT_TIMEOUT_S)
-        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        return context.wrap_socket(link, server_hostname=self.host) if context else link
 
 
 def retry_delay_s(failures: int) -> float:
@@ -180,7 +171,7 @@ class MqttConnection:
     def _connect_and_serve(self) -> None:
         broker = self.broker
         with (
-            broker.dial() as link,
+            broker.credentials.dial(broker.host, broker.port, broker.tls) as link,
             closing(
                 Session(link, broker.url, broker.credentials, self._on_message, self._deny)
             ) as session,

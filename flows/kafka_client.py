@@ -9,16 +9,17 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer, errors
-from kafka.net.manager import KafkaConnectionManager
-from kafka.net.selector import NetworkSelector
 
 from thinwire.edge.credentials import Credentials, flag
+from thinwire.flows.kafka_login import check_login
 from thinwire.operators.errors import UserError
 
 PREFIX = "THINWIRE_KAFKA"
 MECHANISMS = ("PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512")
 TIMEOUT_MS = 10_000
-_SERVER = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]+)):(\d{1,5})", re.ASCII)
+_SERVER = re.compile(
+    r"(?:\[([0-9A-Fa-f:.]+)\]|((?:[\w-]{1,63}\.)*[\w-]{1,63}\.?)):(\d{1,5})", re.ASCII
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,12 +46,9 @@ class KafkaCluster:
         credentials = Credentials.from_environment(PREFIX)
         tls = flag(f"{PREFIX}_TLS") or credentials.has_certificates
         servers = tuple(server.strip() for server in address.split(","))
-        for server in servers:
-            match = _SERVER.fullmatch(server)
-            if not match or not 0 < int(match[3]) < 1 << 16:
-                raise UserError(f'expected Kafka as HOST:PORT[,HOST:PORT...], got "{address}".')
+        for host, _ in map(_host_and_port, servers):
             if not tls:
-                credentials.check_clear_link(match[1] or match[2], f"Set {PREFIX}_TLS=true")
+                credentials.check_clear_link(host, f"Set {PREFIX}_TLS=true")
         if credentials.username and not credentials.password:
             raise UserError(f"{PREFIX}_USERNAME needs a password. Set {PREFIX}_PASSWORD_FILE.")
         mechanism = os.environ.get(f"{PREFIX}_MECHANISM", "").upper() or "PLAIN"
@@ -121,15 +119,15 @@ class KafkaCluster:
         return self._client(kind, shared | settings)
 
     def _client(self, kind: type, settings: dict[str, Any]) -> Any:
-        connection = self._connection_settings()
+        self._check_login()
         with self._translated():
-            self._knock(connection)
-            return kind(**(connection | {"bootstrap_timeout_ms": TIMEOUT_MS} | settings))
+            return kind(**(self._connection_settings() | settings))
 
     def _connection_settings(self) -> dict[str, Any]:
         sasl = "SASL_" if self.credentials.username else ""
         return {
             "bootstrap_servers": list(self.servers),
+            "bootstrap_timeout_ms": TIMEOUT_MS,
             "client_id": "thinwire",
             "reconnect_backoff_max_ms": 1000,
             "security_protocol": sasl + ("SSL" if self.tls else "PLAINTEXT"),
@@ -139,57 +137,37 @@ class KafkaCluster:
             "sasl_plain_password": self.credentials.password,
         }
 
-    def _knock(self, connection: dict[str, Any]) -> None:
-        """Log in to one server, or raise the reason why not.
+    def _check_login(self) -> None:
+        for server in self.servers:
+            try:
+                check_login(*_host_and_port(server), self.tls, self.mechanism, self.credentials)
+                return
+            except OSError as error:
+                cause = error.strerror or str(error)
+        raise self._unreachable(cause)
 
-        The library's clients retry every failure, a wrong password too, and report a timeout.
-        """
-        network = NetworkSelector()
-        manager = KafkaConnectionManager(network, **connection)
-
-        async def log_in() -> None:
-            failures = []
-            for server in manager.cluster.bootstrap_brokers():
-                try:
-                    await manager.get_connection(
-                        server.node_id, TIMEOUT_MS, refresh_metadata_on_err=False
-                    )
-                    return
-                except errors.KafkaError as error:
-                    failures.append(error)
-            raise max(failures, key=lambda error: self._refusal(error) is not None)
-
-        with closing(network), closing(manager):
-            manager.run(log_in)
+    def _unreachable(self, cause: str) -> ConnectionError:
+        manner = " with TLS" if self.tls else ""
+        return ConnectionError(f"Kafka at {self.address} cannot be reached{manner}: {cause}")
 
     @contextmanager
     def _translated(self, topic: str = "") -> Iterator[None]:
         try:
             yield
+        except errors.AuthorizationError as error:
+            raise UserError(
+                f"access denied: Kafka at {self.address} does not let {self.credentials.user} use "
+                f'or create the topic "{topic}". Have it created, and grant Read and Write on it.'
+            ) from error
         except errors.KafkaError as error:
-            if refusal := self._refusal(error, topic):
+            if topic and isinstance(error, errors.BrokerResponseError) and not error.retriable:
+                refusal = f'Kafka at {self.address} refused the topic "{topic}": {error}'
                 raise UserError(refusal) from error
-            raise ConnectionError(f"Kafka at {self.address} cannot be reached: {error}") from error
+            raise self._unreachable(str(error)) from error
 
-    def _refusal(self, error: BaseException, topic: str = "") -> str | None:
-        broker = f"Kafka at {self.address}"
-        if isinstance(error, errors.SaslAuthenticationFailedError):
-            return self.credentials.login_refusal(broker)
-        if isinstance(error, errors.UnsupportedSaslMechanismError):
-            return (
-                f"{broker} does not take passwords by {self.mechanism}. "
-                f"Set {PREFIX}_MECHANISM to the one it does, of {', '.join(MECHANISMS)}."
-            )
-        if isinstance(error, errors.IllegalSaslStateError):
-            return f"{broker} takes no password on this port. Unset {PREFIX}_USERNAME."
-        if isinstance(error, errors.AuthorizationError):
-            return (
-                f"access denied: {broker} does not let {self.credentials.user} use or create the "
-                f'topic "{topic}". Have it created, and grant Describe, Read and Write on it.'
-            )
-        if topic and isinstance(error, errors.BrokerResponseError) and not error.retriable:
-            return f'{broker} refused the topic "{topic}": {error}'
-        for cause in (error.__context__, *error.args):
-            if isinstance(cause, OSError) and (text := self.credentials.tls_refusal(cause, broker)):
-                return text
-        return None
+
+def _host_and_port(server: str) -> tuple[str, int]:
+    match = _SERVER.fullmatch(server)
+    if not match or not 0 < int(match[3]) < 1 << 16:
+        raise UserError(f'expected Kafka as HOST:PORT[,HOST:PORT...], got "{server}".')
+    return match[1] or match[2], int(match[3])
