@@ -2,7 +2,8 @@
 
 These functions run as they stand on a device, and compiled in the cloud. So they use only
 integers and flat sequences, which are lists and memoryviews in Python and arrays under numba.
-They check no index: `Tables` vouches for the model, and `FrameFormat` for the rest.
+Adding 0 to an item makes numba widen it to a signed 64 bits. They check no index: `Tables`
+vouches for the model, and `FrameFormat` for the rest.
 
 Codes lie tick by tick. A step's context depends only on earlier ticks, so the processor can
 fetch the next column's row while it still works on this one.
@@ -31,6 +32,8 @@ LEVELS = 4
 """Classes of how much all columns have moved of late."""
 ACTIVITY_SCALE = 64
 
+SPARE_BOUNDS = 32
+"""Past the last row, so that a search can read this many at once."""
 WORST_BYTES = 7
 """No code takes more: 16 bits for its token and under 32 for the rest."""
 
@@ -82,7 +85,7 @@ def encode(model: Model, batch: Batch, limits: Flat, codes: Flat, body: Flat, st
                 continue
             trial = at + size
             end = encode_frame(
-                model, batch.coded, mask, codes, first, skipped, stop, way >= 2, body, trial, state
+                model, batch.coded, mask, codes, first + skipped, stop, way >= 2, body, trial, state
             )
             if end - trial + extra < best:
                 if size:
@@ -95,7 +98,10 @@ def encode(model: Model, batch: Batch, limits: Flat, codes: Flat, body: Flat, st
 
 
 def decode(model: Model, batch: Batch, sound: Flat, codes: Flat, body: Flat, state: Flat) -> None:
-    """Fill in each frame's coded columns, and say in `sound` whether its body made sense."""
+    """Fill in each frame's coded columns, and say in `sound` whether its body made sense.
+
+    `body` must have a spare byte at its end.
+    """
     width = len(model.alphabets)
     for frame in range(len(batch.masks)):
         first, stop = batch.tick_offsets[frame], batch.tick_offsets[frame + 1]
@@ -114,7 +120,6 @@ def encode_frame(
     mask: int,
     codes: Flat,
     first: int,
-    skipped: int,
     stop: int,
     mixed: bool,
     body: Flat,
@@ -124,7 +129,6 @@ def encode_frame(
     """Write one body from `begin` on, and return where it ends."""
     alphabets, shifts, origins, medium, large, levels, rows, bounds = model
     width = len(alphabets)
-    first += skipped
     low, span, at = 0, FULL, begin
     activity = level = 0
     for tick in range(first, stop):
@@ -133,10 +137,10 @@ def encode_frame(
         for column in range(width):
             if not coded[mask + column]:
                 continue
-            code, alphabet = codes[cell + column], alphabets[column]
+            code, alphabet = codes[cell + column] + 0, alphabets[column]
             if code >= alphabet:
                 raise ValueError("a code lies outside its column's alphabet")
-            rest, choices = code + 0, alphabet
+            rest, choices = code, alphabet
             if not mixed:
                 shift = shifts[column]
                 if tick == first:
@@ -150,7 +154,10 @@ def encode_frame(
                     context = NEIGHBOURS + ((last >> shift) * MOTIONS + motions[column]) * LEVELS
                     context += level
                     step = rest - last
-                    step += alphabet * ((2 * step <= -alphabet) - (2 * step > alphabet))
+                    if 2 * step > alphabet:
+                        step -= alphabet
+                    elif 2 * step + alphabet <= 0:
+                        step += alphabet
                     size, bits = abs(step), 0
                     while size >> bits >= EXACT_SIZES:
                         bits += 1
@@ -240,12 +247,15 @@ def decode_frame(
                 span >>= PROBABILITY_BITS
                 if value >= span << PROBABILITY_BITS:
                     return False
-                bottom, top = 0, span * (bounds[row] + 1)
-                while value >= top:
-                    token += 1
-                    bottom, top = top, span * (bounds[row + token] + 1)
-                value -= bottom
-                span = top - bottom
+                token = find_token(bounds, row, value // span)
+                bottom = (bounds[row + token - 1] + 1) * (token > 0)
+                value -= span * bottom
+                span *= bounds[row + token] + 1 - bottom
+                # Whether a byte is due is a toss-up, so the first is taken without a branch.
+                due = span < NARROW
+                value = value << 8 * due | body[min(at, end)] * (due & (at < end))
+                span <<= 8 * due
+                at += due
                 if tick == first:
                     number = token << shift
                     choices = min(1 << shift, alphabet - number)
@@ -278,11 +288,22 @@ def decode_frame(
                 moved += pace
                 columns += 1
                 number = last + sign * number
-                number += alphabet * ((number < 0) - (number >= alphabet))
+                if number < 0:
+                    number += alphabet
+                elif number >= alphabet:
+                    number -= alphabet
             codes[cell + column] = number
         if columns:
             activity, level = stir(activity, moved, columns, levels)
     return at - 3 >= end
+
+
+def find_token(bounds: Flat, row: int, slot: int) -> int:
+    """Return the token of a row that takes a slot."""
+    at = row
+    while bounds[at] < slot:
+        at += 1
+    return at - row
 
 
 def neighbour(alphabets: Flat, coded: Flat, mask: int, codes: Flat, cell: int, column: int) -> int:
@@ -314,6 +335,3 @@ def carry(body: Flat, at: int) -> None:
         body[at] = 0
         at -= 1
     body[at] += 1
-
-
-CALLEES = (encode_frame, decode_frame, neighbour, stir, digit_shift, carry)

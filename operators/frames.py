@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate, pairwise
+from operator import itemgetter, sub
 from typing import Any
 
 import numpy as np
@@ -19,13 +20,14 @@ from thinwire.operators.header import (
     MAX_TICKS,
     MIXED_RADIX,
     TICK_LIMIT,
+    Fields,
     Header,
     frame_id,
     pack_evidence,
     peek,
+    read_header,
     seal,
 )
-from thinwire.operators.jit import jit
 from thinwire.operators.tables import Tables
 
 __all__ = [
@@ -42,6 +44,8 @@ __all__ = [
 MAX_FRAME_BYTES = 256_000
 
 _IN_FRAMES = bytes([Evidence.SILENT, Evidence.ABSENT, Evidence.PRESENT])
+_run: Callable[[tuple[Any, ...]], Run] = partial(tuple.__new__, Run)
+"""Makes a `Run` in half the time of its constructor."""
 
 
 def mixed_radix_bytes(alphabets: Ints) -> int:
@@ -104,14 +108,19 @@ class FrameFormat:
         """Return for each payload its run, or what is wrong with it."""
         faults: dict[int, BadData] = {}
         headers, bodies = [], []
+        seed, max_ticks = self.seed, self.max_ticks
         for index, payload in enumerate(payloads):
             try:
-                header = self._header(payload)
+                start, stop, header_bytes, _, _, evidence = header = read_header(payload, seed)
+                if stop - start > max_ticks:
+                    raise BadData("malformed", f"expected at most {max_ticks} ticks in a frame")
+                if evidence and len(evidence) != self.devices:
+                    raise BadData("malformed", f"expected evidence of {self.devices} devices")
             except BadData as fault:
                 faults[index] = fault.with_traceback(None)
             else:
                 headers.append(header)
-                bodies.append(payload[header.header_bytes - CHECKSUM_BYTES : -CHECKSUM_BYTES])
+                bodies.append(payload[header_bytes - CHECKSUM_BYTES : -CHECKSUM_BYTES])
         runs = self._unpack(headers, bodies, compiled) if headers else []
         if not faults:
             return runs
@@ -121,18 +130,12 @@ class FrameFormat:
     def _check(self, run: Run) -> None:
         if run.partials.shape != (shape := (self._width, run.stop - run.start)):
             raise ValueError(f"expected partials of shape {shape}, got {run.partials.shape}")
+        if self.tables and run.partials.dtype.kind not in "ui":
+            raise ValueError(f"expected partials that are codes, got {run.partials.dtype}")
         if not -TICK_LIMIT <= run.start <= run.stop <= TICK_LIMIT:
             raise ValueError(f"expected ticks within 2**48 of zero, got {run.start}")
         if len(run.evidence) != self.devices or run.evidence.translate(None, _IN_FRAMES):
             raise ValueError(f"expected evidence of {self.devices} devices, with none assumed")
-
-    def _header(self, payload: bytes) -> Header:
-        header = peek(payload, self.seed)
-        if header.stop - header.start > self.max_ticks:
-            raise BadData("malformed", f"expected at most {self.max_ticks} ticks in a frame")
-        if header.evidence and len(header.evidence) != self.devices:
-            raise BadData("malformed", f"expected evidence of {self.devices} devices")
-        return header
 
     def _coded(self, evidence: list[bytes]) -> tuple[Bools, Ints]:
         """Return the distinct sets of columns that frames carry, and which each frame has."""
@@ -167,7 +170,7 @@ class FrameFormat:
             room = self._width * (5 * int(offsets[-1]) + 2 * coder.WORST_BYTES * int(ticks.max()))
             body = np.empty(room + len(frames) + 8, np.uint8)
             codes = np.ascontiguousarray(partials.T).astype(np.uint32)
-            self._run(coder.encode, compiled, batch, limits, codes, body)
+            self._call(coder.encode, compiled, batch, limits, codes, body)
             joined = body[: batch.byte_offsets[-1]].tobytes()
             bodies = [joined[at:end] for at, end in pairwise(batch.byte_offsets.tolist())]
         else:
@@ -192,10 +195,13 @@ class FrameFormat:
         ]
 
     def _unpack(
-        self, headers: list[Header], bodies: list[bytes], compiled: bool
+        self, headers: list[Fields], bodies: list[bytes], compiled: bool
     ) -> list[Run | BadData]:
-        offsets = [0, *accumulate([header.stop - header.start for header in headers])]
-        evidence = [header.evidence or self._all_present for header in headers]
+        starts, stops, flags, repeats, stated = (
+            list(map(itemgetter(field), headers)) for field in (0, 1, 3, 4, 5)
+        )
+        offsets = [0, *accumulate(map(sub, stops, starts))]
+        evidence = [known or self._all_present for known in stated]
         coded, which = self._coded(evidence)
         words = np.empty((offsets[-1], self._width), np.uint32 if self.tables else np.float32)
         if not coded.all():
@@ -205,31 +211,31 @@ class FrameFormat:
             batch = _batch(
                 np.array(offsets, np.int64),
                 np.array([0, *accumulate(map(len, bodies))], np.int64),
-                np.array([header.repeats for header in headers], np.int64),
-                np.array([header.flags & MIXED_RADIX for header in headers], np.int64),
+                np.array(repeats, np.int64),
+                np.array(flags, np.int64) & MIXED_RADIX,
                 coded,
                 which,
             )
             verdicts = np.empty(len(headers), np.int64)
-            body = np.frombuffer(bytearray().join(bodies), np.uint8)
-            self._run(coder.decode, compiled, batch, verdicts, words, body)
+            body = np.frombuffer(bytearray().join([*bodies, b"\0"]), np.uint8)
+            self._call(coder.decode, compiled, batch, verdicts, words, body)
             sound = verdicts.tolist()
         else:
             columns = [np.flatnonzero(mask) for mask in coded]
             sound = [
-                _read_floats(body, header, columns[mask], words[first:stop])
-                for body, header, mask, (first, stop) in zip(
-                    bodies, headers, which.tolist(), pairwise(offsets), strict=True
+                not flag & MIXED_RADIX and _read_floats(body, repeated, columns[mask], words[a:b])
+                for body, flag, repeated, mask, (a, b) in zip(
+                    bodies, flags, repeats, which.tolist(), pairwise(offsets), strict=True
                 )
             ]
 
         partials = np.ascontiguousarray(words.astype(self.silence.dtype, copy=False).T)
         return [
-            Run(header.start, header.stop, partials[:, first:stop], known, header.flags & HOLDS > 0)
+            _run((start, stop, partials[:, a:b], known, flag & HOLDS > 0))
             if fits
             else BadData("malformed", "the frame's body does not fit its header")
-            for header, known, fits, (first, stop) in zip(
-                headers, evidence, sound, pairwise(offsets), strict=True
+            for start, stop, flag, known, fits, (a, b) in zip(
+                starts, stops, flags, evidence, sound, pairwise(offsets), strict=True
             )
         ]
 
@@ -243,12 +249,15 @@ class FrameFormat:
         *small, rows, bounds = self._model
         return coder.Model._make([*(array.tolist() for array in small), rows.data, bounds.data])
 
-    def _run(
+    def _call(
         self, kernel: Callable[..., None], compiled: bool, batch: coder.Batch, *arrays: NDArray[Any]
     ) -> None:
         flat = [array.reshape(-1) for array in arrays]
         if compiled:
-            jit(kernel, *coder.CALLEES)(self._model, batch, *flat, np.empty(self._width, np.int64))
+            from thinwire.operators import compiled_coder
+
+            kernel = getattr(compiled_coder, kernel.__name__)
+            kernel(self._model, batch, *flat, np.empty(self._width, np.int64))
         else:
             plain = coder.Batch._make([*map(memoryview, batch[:-1]), batch.coded.tolist()])
             kernel(self._plain_model, plain, *(array.data for array in flat), [0] * self._width)
@@ -261,15 +270,15 @@ def _batch(
     return coder.Batch(tick_offsets, byte_offsets, repeats, mixed, masks, coded.reshape(-1))
 
 
-def _read_floats(body: bytes, header: Header, columns: Ints, ticks: NDArray[Any]) -> bool:
-    sent = len(ticks) - header.repeats
-    if len(body) != 4 * sent * len(columns) or header.flags & MIXED_RADIX:
+def _read_floats(body: bytes, repeats: int, columns: Ints, ticks: NDArray[Any]) -> bool:
+    sent = len(ticks) - repeats
+    if len(body) != 4 * sent * len(columns):
         return False
     values = np.frombuffer(body, "<f4").reshape(sent, len(columns))
     if len(columns) == ticks.shape[1]:
-        ticks[header.repeats :] = values
+        ticks[repeats:] = values
     else:
-        ticks[header.repeats :, columns] = values
-    if header.repeats:
-        ticks[: header.repeats] = ticks[header.repeats]
+        ticks[repeats:, columns] = values
+    if repeats:
+        ticks[:repeats] = ticks[repeats]
     return True

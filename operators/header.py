@@ -1,7 +1,7 @@
 """What surrounds a frame's body, as specified in docs/frames.md. Reading it needs no tables."""
 
 import hashlib
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 from zlib import crc32
 
 from thinwire.operators.errors import BadData
@@ -36,6 +36,10 @@ class Header(NamedTuple):
     """None if every device is present."""
 
 
+Fields: TypeAlias = tuple[int, int, int, int, int, bytes | None]
+"""A `Header` as a plain tuple, which costs far less to make and to collect."""
+
+
 def frame_id(payload: bytes) -> bytes:
     """Return the name by which a receipt confirms a frame."""
     return hashlib.sha256(payload).digest()[:6]
@@ -62,8 +66,13 @@ def pack_evidence(evidence: bytes) -> bytes:
     return bytes(sum(known << 2 * place for place, known in enumerate(four)) for four in fours)
 
 
-def peek(payload: bytes, seed: int | None = None) -> Header:
-    """Read a frame's header, or raise `BadData`. Only with a `seed` is the checksum tested."""
+def peek(payload: bytes) -> Header:
+    """Read a frame's header without testing its checksum, or raise `BadData`."""
+    return Header._make(read_header(payload, None))
+
+
+def read_header(payload: bytes, seed: int | None) -> Fields:
+    """Return the fields of a `Header`, having tested the checksum if there is a `seed`."""
     if len(payload) < _SHORTEST:
         raise BadData("malformed", f"a frame has at least {_SHORTEST} bytes, not {len(payload)}")
     flags = payload[0] ^ _PARTIALS
@@ -74,7 +83,10 @@ def peek(payload: bytes, seed: int | None = None) -> Header:
         raise BadData("checksum", "the frame is damaged, or was made with another bundle")
 
     zigzag, at = _varint(payload, 1, 7)
-    ticks, at = _varint(payload, at, 2)
+    if at < len(payload) and payload[at] < 128:
+        ticks, at = payload[at], at + 1
+    else:
+        ticks, at = _varint(payload, at, 2)
     repeats, at = _varint(payload, at, 2) if flags & REPEAT else (0, at)
     evidence, at = _evidence(payload, at) if flags & EVIDENCE else (None, at)
     start = ~(zigzag >> 1) if zigzag & 1 else zigzag >> 1
@@ -82,7 +94,7 @@ def peek(payload: bytes, seed: int | None = None) -> Header:
         raise BadData("malformed", "the frame ends inside its header")
     if not repeats < ticks <= MAX_TICKS or start + ticks > TICK_LIMIT:
         raise BadData("malformed", f"no frame has {ticks} ticks from {start}, {repeats} repeated")
-    return Header(start, start + ticks, at + CHECKSUM_BYTES, flags, repeats, evidence)
+    return start, start + ticks, at + CHECKSUM_BYTES, flags, repeats, evidence
 
 
 def _varint(payload: bytes, at: int, longest: int) -> tuple[int, int]:

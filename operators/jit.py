@@ -1,6 +1,7 @@
 """Compiling kernels with numba, which is imported only once something asks for it."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import Any, TypeVar, cast
 
@@ -22,10 +23,31 @@ def _compile(kernel: Callable[..., Any], callees: tuple[Callable[..., Any], ...]
 
     for callee in callees:
         _register(callee)
-    try:
-        return numba.njit(kernel, cache=True, nogil=True, error_model="numpy")
-    except RuntimeError:  # No folder is writable, so every start compiles.
-        return numba.njit(kernel, nogil=True, error_model="numpy")
+    compiled: Any = numba.njit(nogil=True, error_model="numpy")(kernel)
+    with suppress(RuntimeError):  # No folder is writable, so every start compiles.
+        compiled.enable_caching()
+        _load_quickly(compiled)
+    return compiled
+
+
+def _load_quickly(compiled: Any) -> None:
+    """Spare a cached kernel numba's import of its whole compiler, and of scipy with it.
+
+    Finished machine code needs only numba's allocator. This leans on private names, so a numba
+    that lacks them loads in its own way.
+    """
+    with suppress(ImportError, AttributeError):
+        from numba.core.runtime import nrt
+
+        start_allocator: Any = nrt.rtsys.initialize
+        store, load = compiled._cache, compiled._cache._load_overload
+
+        def load_overload(signature: Any, context: Any) -> Any:
+            start_allocator(context)
+            with suppress(OSError):
+                return load(signature, context)
+
+        store.load_overload = load_overload
 
 
 @cache

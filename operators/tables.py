@@ -75,7 +75,8 @@ class Tables:
         """Return the tables as the compiled coder takes them."""
         contexts = NEIGHBOURS + _positions(self.alphabets) * MOTIONS * LEVELS
         columns = (self.alphabets, _shifts(self.alphabets), contexts.cumsum() - contexts)
-        arrays = (*columns, self.medium, self.large, self.levels, self.rows, self.bounds)
+        bounds = np.append(self.bounds, np.zeros(coder.SPARE_BOUNDS, np.uint16))
+        arrays = (*columns, self.medium, self.large, self.levels, self.rows, bounds)
         return coder.Model(*(np.require(array, requirements="CW") for array in arrays))
 
 

@@ -15,14 +15,13 @@ the places in memory and are half as fast.
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
-from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 from numpy import uint64
 from numpy.typing import NDArray
 
 from thinwire.operators.jit import jit
+from thinwire.operators.vectors import BYTE, INDEX, INT, Vectors, intrinsic, zeros
 
 if TYPE_CHECKING:
     from thinwire.operators.trees import TreeHead
@@ -40,15 +39,12 @@ NODES_PER_TICK = 12
 LEAF = 1 << 31
 """Set in a walk's reference to a leaf."""
 
-_BYTE, _INDEX, _INT = ir.IntType(8), ir.IntType(64), types.int64
-_intrinsic: Any = intrinsic
-
 
 class Plan(NamedTuple):
     """A `TreeHead`, laid out for one type of code."""
 
     trees: Array
-    """(trees, 4): root as a walk's reference, first output, nodes to sweep or 0, exit of place 0."""
+    """(trees, 4): a reference to the root, first output, nodes to sweep or 0, exit of place 0."""
     nodes: Array
     """(nodes, 5): place in a strip, low, high - low, and a walk's references right and left."""
     steps: Array
@@ -196,61 +192,23 @@ def _walk(
         walking = kept
 
 
-class _Vectors:
-    """Writes vector instructions for an intrinsic, whose arrays it sees as flat."""
-
-    def __init__(self, context: Any, builder: Any, signature: Any, values: Any, lanes: int) -> None:
-        self.builder, self.lanes = builder, lanes
-        self.arguments = [
-            context.make_array(kind)(context, builder, value).data
-            if isinstance(kind, types.Array)
-            else value
-            for kind, value in zip(signature.args, values, strict=True)
-        ]
-
-    def item(self, array: Any, *offsets: Any) -> Any:
-        """Load the item at the sum of some offsets."""
-        return self.builder.load(self._address(array, offsets))
-
-    def pointer(self, array: Any, *offsets: Any) -> Any:
-        """Point at the vector that begins at the sum of some offsets."""
-        vector = ir.VectorType(array.type.pointee, self.lanes)
-        return self.builder.bitcast(self._address(array, offsets), vector.as_pointer())
-
-    def spread(self, word: Any, item_type: Any) -> Any:
-        """Return a vector of items that repeats the bits of one word."""
-        words = self.lanes * item_type.width // word.type.width
-        first = self.builder.insert_element(_zeros(word.type, words), word, _INDEX(0))
-        repeated = self.builder.shuffle_vector(first, first, _zeros(ir.IntType(32), words))
-        return self.builder.bitcast(repeated, ir.VectorType(item_type, self.lanes))
-
-    def _address(self, array: Any, offsets: tuple[Any, ...]) -> Any:
-        for offset in offsets:
-            array = self.builder.gep(array, [self.builder.zext(offset, _INDEX)])
-        return array
-
-
-def _zeros(item_type: Any, lanes: int) -> Any:
-    return ir.Constant(ir.VectorType(item_type, lanes), None)
-
-
 def _sweeper(lanes: int) -> Any:
     """Return an intrinsic that writes the exits of `lanes` ticks to `reached`, from `first` on."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         # Taking wide vectors in parts, one after the other, keeps their masks in registers.
-        vectors = _Vectors(context, builder, signature, values, FEW_LANES)
+        vectors = Vectors(context, builder, signature, values, FEW_LANES)
         steps, root, size, tile, strip, reached, first = vectors.arguments
         parts = [
-            (_INDEX(lane), cgutils.alloca_once_value(builder, _zeros(_BYTE, FEW_LANES)))
+            (INDEX(lane), cgutils.alloca_once_value(builder, zeros(BYTE, FEW_LANES)))
             for lane in range(0, lanes, FEW_LANES)
         ]
         with cgutils.for_range(builder, size) as loop:
-            step = builder.mul(builder.add(root, loop.index), _INDEX(5))
-            column, *words = (vectors.item(steps, step, _INDEX(field)) for field in range(5))
+            step = builder.mul(builder.add(root, loop.index), INDEX(5))
+            column, *words = (vectors.item(steps, step, INDEX(field)) for field in range(5))
             low, reach = (vectors.spread(word, tile.type.pointee) for word in words[:2])
-            right, left = (vectors.spread(word, _BYTE) for word in words[2:])
-            visited = vectors.spread(builder.trunc(loop.index, _BYTE), _BYTE)
+            right, left = (vectors.spread(word, BYTE) for word in words[2:])
+            visited = vectors.spread(builder.trunc(loop.index, BYTE), BYTE)
             for lane, place in parts:
                 codes = builder.load(vectors.pointer(tile, strip, column, lane), align=1)
                 inside = builder.icmp_unsigned("<=", builder.sub(codes, low), reach)
@@ -260,9 +218,9 @@ def _sweeper(lanes: int) -> Any:
         for lane, place in parts:
             builder.store(builder.load(place), vectors.pointer(reached, first, lane), align=1)
 
-    return _intrinsic(
+    return intrinsic(
         lambda _, steps, root, size, tile, strip, reached, first: (
-            types.void(steps, _INT, _INT, tile, _INT, reached, _INT),
+            types.void(steps, INT, INT, tile, INT, reached, INT),
             generate,
         )
     )
@@ -270,10 +228,10 @@ def _sweeper(lanes: int) -> Any:
 
 def _generate_add(context: Any, builder: Any, signature: Any, values: Any) -> None:
     """Do `sums[at:] += exit_values[zero + reached[tick:]]` for ADD_LANES ticks."""
-    vectors = _Vectors(context, builder, signature, values, ADD_LANES)
+    vectors = Vectors(context, builder, signature, values, ADD_LANES)
     exit_values, zero, reached, tick, sums, at = vectors.arguments
-    added = _zeros(sums.type.pointee, ADD_LANES)
-    for lane in map(_INDEX, range(ADD_LANES)):
+    added = zeros(sums.type.pointee, ADD_LANES)
+    for lane in map(INDEX, range(ADD_LANES)):
         value = vectors.item(exit_values, zero, vectors.item(reached, tick, lane))
         added = builder.insert_element(added, value, lane)
     target = vectors.pointer(sums, at)
@@ -281,9 +239,9 @@ def _generate_add(context: Any, builder: Any, signature: Any, values: Any) -> No
 
 
 _sweep, _sweep_few = _sweeper(LANES), _sweeper(FEW_LANES)
-_add_exits = _intrinsic(
+_add_exits = intrinsic(
     lambda _, exit_values, zero, reached, tick, sums, at: (
-        types.void(exit_values, _INT, reached, _INT, sums, _INT),
+        types.void(exit_values, INT, reached, INT, sums, INT),
         _generate_add,
     )
 )
