@@ -18,6 +18,7 @@ from thinwire.operators.errors import UserError, suggest
 from thinwire.operators.family import Encoder, Head, Merger, Outcome, code_type
 from thinwire.operators.features import Feature, calendar_values
 from thinwire.operators.frames import FrameFormat
+from thinwire.operators.history import lagged
 from thinwire.operators.output import Output
 from thinwire.operators.tables import Tables
 
@@ -188,6 +189,11 @@ class Bundle:
         """Return what would reach the cloud for whole columns of features, stacked."""
         return np.concatenate([node.partials(features, silent) for node in self.inputs])
 
+    def with_history(self, stacked: Partials, sites: Ints, ticks: Ints) -> Partials:
+        """Return what the head takes, given `partials` of rows in site and tick order."""
+        silence = np.concatenate([node.silence for node in self.inputs])
+        return lagged(stacked, silence, sites, ticks, self.cloud.look_back)
+
     def save(self, path: str | PathLike[str]) -> None:
         """Write the bundle, replacing `path` only once it is whole."""
         members: dict[str, Any] = {"pipeline": json.dumps(self.pipeline.source)}
@@ -209,6 +215,8 @@ class Cloud:
     """Its partials are stacked last."""
     report: dict[str, Any] = field(default_factory=dict)
     """What was measured when the bundle was made, as plain JSON values."""
+    look_back: int = 1
+    """How many ticks the head takes at once: their partials stacked, the oldest on top."""
 
 
 BundleLike: TypeAlias = Bundle | str | PathLike[str]

@@ -20,7 +20,7 @@ MAX_DEPTH = 32
 MAX_FRAME_TICKS = 4096
 MAX_KEEPALIVE_S = 65_535
 
-_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
+NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 _NAME_RULE = "expected up to 64 letters, digits, _ or -, starting with a letter or digit"
 
 
@@ -47,7 +47,7 @@ class Pipeline:
     receipts_ns: int
     heartbeat_ticks: int
     """In hops. Zero unless devices send on change."""
-    keepalive_s: int
+    keepalive_ns: int
     recording: RecordingSpec
     features: FeatureSpec
     devices: dict[str, Device]
@@ -65,6 +65,21 @@ class Pipeline:
     def frame_ticks(self) -> int:
         """How many partials fill a frame."""
         return min(max(self.max_delay_ns // self.hop_ns, 1), MAX_FRAME_TICKS)
+
+    @property
+    def quiet_ns(self) -> int:
+        """The longest that a working device goes without a frame."""
+        return max(self.frame_ticks, self.heartbeat_ticks) * self.hop_ns
+
+    @property
+    def keepalive_s(self) -> int:
+        """Receipts show whether a link is alive, so by default no ping falls between two frames."""
+        keepalive_ns = self.keepalive_ns or self.quiet_ns + 60 * SECOND_NS
+        return min(keepalive_ns // SECOND_NS, MAX_KEEPALIVE_S)
+
+    def is_ahead(self, tick: int, time_ns: int) -> bool:
+        """Whether a tick that arrives at `time_ns` can only come from a wrong clock."""
+        return tick * self.hop_ns > time_ns + self.max_ahead_ns
 
     def children(self, parent: str | None) -> list[str]:
         """The nodes that send to `parent`, or to the cloud for None, in pipeline order."""
@@ -106,7 +121,7 @@ def load_pipeline(source: PipelineLike, origin: str = "pipeline") -> Pipeline:
     top.require("name", '"activity"')
     top.require("step", '"1s"')
     name = top.get("name", str) or ""
-    if not _NAME.fullmatch(name):
+    if not NAME.fullmatch(name):
         raise top.error("name", f'{_NAME_RULE}, since it names topics; got "{name}".')
     step_ns = top.duration_ns("step")
     if step_ns < MIN_STEP_NS:
@@ -116,11 +131,8 @@ def load_pipeline(source: PipelineLike, origin: str = "pipeline") -> Pipeline:
     features = parse_features(top, step_ns)
     hop_ns = step_ns * features.hop_ticks
     max_delay_ns = top.duration_ns("max_delay", SECOND_NS)
-    heartbeat_ticks = _parse_heartbeat(top, hop_ns)
-    # Receipts already show whether a link is alive, so no ping need fall between two frames.
-    quiet_ns = max(max_delay_ns, hop_ns, heartbeat_ticks * hop_ns)
-    keepalive_s = top.duration_ns("keepalive", quiet_ns + 60 * SECOND_NS) // SECOND_NS
-    if keepalive_s < 5:
+    keepalive_ns = top.duration_ns("keepalive")
+    if "keepalive" in top.values and keepalive_ns < 5 * SECOND_NS:
         raise top.error("keepalive", 'expected at least "5s".')
     receipts_ns = top.duration_ns("receipts", 5 * SECOND_NS)
     if receipts_ns < SECOND_NS // 10:
@@ -133,8 +145,8 @@ def load_pipeline(source: PipelineLike, origin: str = "pipeline") -> Pipeline:
         lateness_ns=top.duration_ns("lateness", SECOND_NS),
         max_ahead_ns=top.duration_ns("max_ahead", 3600 * SECOND_NS + hop_ns),
         receipts_ns=receipts_ns,
-        heartbeat_ticks=heartbeat_ticks,
-        keepalive_s=min(keepalive_s, MAX_KEEPALIVE_S),
+        heartbeat_ticks=_parse_heartbeat(top, hop_ns),
+        keepalive_ns=keepalive_ns,
         recording=parse_recording(top.table("recording")),
         features=features,
         devices=devices,
@@ -163,7 +175,7 @@ def _parse_devices(top: Keys) -> dict[str, Device]:
         raise top.error("devices", f"expected at most {MAX_DEVICES}, got {len(tables.values)}.")
     devices = {}
     for name in tables.values:
-        if not _NAME.fullmatch(name):
+        if not NAME.fullmatch(name):
             raise tables.error(name, f"{_NAME_RULE}, since it is part of a topic.")
         keys = tables.table(name)
         keys.allow("channels", "parent", *feature_spec.DEVICE_KEYS)

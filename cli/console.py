@@ -21,7 +21,7 @@ def option(*names: str, **settings: Any) -> Callable[[F], F]:
     """Declare an option. `--max-loss` can also be given as THINWIRE_MAX_LOSS."""
     long_name = next(name for name in names if name.startswith("--")).split("/")[0]
     twin = "THINWIRE_" + long_name[2:].upper().replace("-", "_")
-    shared = {"envvar": twin, "show_envvar": True, "show_default": True}
+    shared: dict[str, Any] = {"envvar": twin, "show_envvar": True, "show_default": True}
     return click.option(*names, **(shared | settings))
 
 
@@ -60,7 +60,7 @@ def result(figures: Mapping[str, Any], text: str = "") -> None:
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     """Lay out rows in columns, with figures to the right and text to the left."""
     cells = [list(header), *([_printable(str(cell)) for cell in row] for row in rows)]
-    columns = []
+    columns: list[list[str]] = []
     for column in zip(*cells, strict=True):
         width = max(map(len, column))
         figures = bool(columns) and all(not cell[:1].isalpha() for cell in column[1:])

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from urllib.parse import quote, unquote
 
+from thinwire.bundle.pipeline import NAME
 from thinwire.operators.errors import BadData, UserError
 
 MAX_SITE_BYTES = 128
@@ -11,6 +12,7 @@ RECEIPTS = "/r"
 """Appended to a link's topic for the receipts that travel back along it."""
 
 
+@lru_cache(maxsize=1 << 16)
 def escape(site: str) -> str:
     """Spell a site's name so that it is one level of a topic, or one name in a folder."""
     if not 0 < len(site.encode(errors="replace")) <= MAX_SITE_BYTES or not site.isprintable():
@@ -29,7 +31,7 @@ def sender_of(topic: str) -> tuple[str, str]:
         _, escaped, node, *_ = topic.split("/")
         site = unquote(escaped)
         # One spelling for each site, or one device's topic could speak for another site.
-        if escape(site) == escaped and 0 < len(node) <= 64 and node.isascii():
+        if escape(site) == escaped and NAME.fullmatch(node):
             return site, node
     except ValueError:
         pass

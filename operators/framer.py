@@ -21,6 +21,11 @@ class Cut(NamedTuple):
     bounds: Ints
 
 
+def borders(start: int, stop: int, frame_ticks: int) -> range:
+    """Return the ticks after `start`, up to and with `stop`, at which frames end."""
+    return range(start - start % frame_ticks + frame_ticks, stop + 1, frame_ticks)
+
+
 class Framer:
     """Holds a device's partials until they are due to be sent.
 
@@ -40,7 +45,7 @@ class Framer:
     @property
     def has_news(self) -> bool:
         """Whether something is held that the cloud cannot assume."""
-        return self._held is not None and (not self._on_change or self._changes(self._held).any())
+        return bool(self._held and (not self._on_change or self._changes(self._held).any()))
 
     def push(self, ticks: Ints, partials: Partials, present: Bools) -> list[Cut]:
         """Take the partials of rising ticks."""
@@ -95,7 +100,7 @@ class Framer:
     def _due_ends(self, run: Run) -> list[int]:
         size = self._frame_ticks
         if not self._on_change:
-            return list(range(run.start - run.start % size + size, run.stop + 1, size))
+            return list(borders(run.start, run.stop, size))
         changed = run.start + np.flatnonzero(self._changes(run))
         last_border = run.stop - run.stop % size
         ends: list[int] = []

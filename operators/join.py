@@ -36,6 +36,8 @@ class Joined(NamedTuple):
     start: int
     stop: int
     runs: Sequence[Run]
+    weight: int | None = None
+    """How much evidence stands behind it, if that is more than its own ticks'."""
 
     @property
     def evidence(self) -> bytes:
@@ -52,7 +54,7 @@ def stack(joined: Sequence[Joined]) -> tuple[Ints, Partials]:
     columns = []
     for slot in range(len(joined[0].runs)):
         pieces = []
-        for _, start, stop, runs in joined:
+        for _, start, stop, runs, _ in joined:
             run = runs[slot]
             piece = run.partials
             if piece.shape[1] != stop - start:
@@ -149,16 +151,18 @@ class Join:
         """
         for entry in self._shelf.due(math.inf):
             self._recall(self._site(entry.site), entry)
+        before, had_leases = len(self._ready), any(site.leases for site in self._sites.values())
         for name, site in self._sites.items():
             site.leases.clear()
             self._emit_due(name, math.inf)
-        return bool(self._sites)
+        return had_leases or len(self._ready) > before
 
     def changes(self) -> Changes:
         """Return what would bring the shelf up to date."""
         changes = Changes([], [])
         for name, site in self._sites.items():
-            entries = {it.stop: shelved.shelve_segment(name, it) for it in site.compacted()}
+            site.compact()
+            entries = {it.stop: shelved.shelve_segment(name, it) for it in site.segments}
             if site.leases:
                 entries[LEASES] = shelved.shelve_leases(name, site.leases, self._wake_time(site))
             old = site.recalled

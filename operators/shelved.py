@@ -11,7 +11,7 @@ from thinwire.operators.timeline import Lease, Segment
 LEASES = -(2**62)
 """The `start` and `stop` of the entry that holds a site's leases."""
 
-_MARSHAL_VERSION = 4
+MARSHAL_VERSION = 4
 
 
 class Entry(NamedTuple):
@@ -46,7 +46,7 @@ def shelve_segment(site: str, segment: Segment) -> Entry:
     content = None
     if segment.runs is not None:
         runs = [run and _flatten(run.between(start, stop)) for run in segment.runs]
-        content = marshal.dumps(runs, _MARSHAL_VERSION)
+        content = marshal.dumps(runs, MARSHAL_VERSION)
     return Entry(site, start, stop, segment.due, content)
 
 
@@ -62,7 +62,7 @@ def shelve_leases(site: str, leases: dict[int, Lease], due: float) -> Entry:
         slot: (it.start, it.last and _flatten(it.last), it.since, it.opened_to, it.assumed_to)
         for slot, it in leases.items()
     }
-    return Entry(site, LEASES, LEASES, due, marshal.dumps(flat, _MARSHAL_VERSION))
+    return Entry(site, LEASES, LEASES, due, marshal.dumps(flat, MARSHAL_VERSION))
 
 
 def recall_leases(entry: Entry) -> dict[int, Lease]:

@@ -76,15 +76,15 @@ class Timeline:
             index += 1
         return tiles
 
-    def compacted(self) -> list[Segment]:
-        """Return the segments that hold anything, with complete neighbours made one."""
+    def compact(self) -> None:
+        """Drop the segments that hold nothing, and make complete neighbours one."""
         kept: list[Segment] = []
         for segment in self.segments:
             if segment.runs is not None:
                 if segment.due is not None or any(segment.runs):
                     kept.append(segment)
             elif kept and kept[-1].runs is None and kept[-1].stop == segment.start:
-                kept[-1] = Segment(kept[-1].start, segment.stop, None)
+                kept[-1].stop = segment.stop
             else:
                 kept.append(segment)
-        return kept
+        self.segments = kept

@@ -1,0 +1,27 @@
+"""`thinwire bridge`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from thinwire.cli import jobs
+from thinwire.cli.console import option, thinwire_command
+
+
+@thinwire_command
+@jobs.bundle_argument
+@option("--mqtt", required=True, metavar="URL", help="The broker that devices send to.")
+@jobs.kafka_option
+@jobs.site_options("Carry only this site.")
+@option("--shared", is_flag=True, help="Divide the frames with other bridges started so.")
+@option("--receipts-only", is_flag=True, help="Confirm what the broker's own bridge put in Kafka.")
+@option("--partitions", type=click.IntRange(1), default=8, help="For a new frames topic.")
+@jobs.metrics_option
+def command(bundle: Path, site: tuple[str, ...], sites: Path | None, **settings: Any) -> None:
+    """Carry frames from MQTT to Kafka, and confirm them to devices once Kafka has them."""
+    from thinwire.flows.bridge import run_bridge
+    from thinwire.flows.running import stopping_on_signals
+
+    with stopping_on_signals() as stop:
+        jobs.report(run_bridge(bundle, sites=jobs.sites_of(site, sites), stop=stop, **settings))

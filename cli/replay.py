@@ -1,0 +1,107 @@
+"""`thinwire replay`."""
+
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import click
+
+from thinwire.cli.console import PATH, option, progress_bar, result, table, thinwire_command
+from thinwire.operators.errors import UserError
+
+_BYTES = {
+    "body": "body_bytes",
+    "payload": "payload_bytes",
+    "mixed radix": "mixed_radix_bytes",
+    "float32": "float32_bytes",
+    "wire*": "wire_bytes",
+    "float32 wire*": "float32_wire_bytes",
+}
+
+
+@thinwire_command
+@click.argument("bundle", type=PATH)
+@click.argument("recordings", type=PATH, nargs=-1)
+@option("-o", "--output", type=PATH, required=True, help="A .parquet, .csv or .jsonl file.")
+@option("--mqtt", metavar="URL", help="Send the frames through this broker and --kafka.")
+@option("--kafka", metavar="HOST:PORT", help="Kafka's brokers.")
+@option("--speed", type=float, help="A multiple of real time.  [default: as fast as it can]")
+@option("--from-kafka", is_flag=True, help="Recompute from the frames in Kafka, not a recording.")
+@option("--since", type=datetime.fromisoformat, metavar="TIME", help="ISO 8601, UTC by default.")
+@option("--until", type=datetime.fromisoformat, metavar="TIME", help="The first time left out.")
+def command(
+    bundle: Path,
+    recordings: tuple[Path, ...],
+    output: Path,
+    mqtt: str | None,
+    kafka: str | None,
+    speed: float | None,
+    from_kafka: bool,
+    since: datetime | None,
+    until: datetime | None,
+) -> None:
+    """Run recordings through the device and cloud flows, and write the predictions."""
+    from thinwire.flows.replay import recompute, replay
+
+    if any(output.resolve() == path.resolve() for path in recordings):
+        raise UserError(f"--output: {output} is a recording. Give the predictions another name.")
+    if from_kafka or since or until or not recordings:
+        if recordings or kafka is None:
+            raise UserError(
+                "expected either recordings, or --from-kafka with --kafka (and --since, --until)."
+            )
+        done = recompute(bundle, kafka=kafka, since=since, until=until, output=output)
+    else:
+        with progress_bar("Replaying") as progress:
+            through: dict[str, Any] = {"mqtt": mqtt, "kafka": kafka, "speed": speed}
+            done = replay(bundle, recordings, output=output, progress=progress, **through)
+    result(done.summary, _describe(done.summary, output))
+
+
+def _describe(summary: dict[str, Any], output: Path) -> str:
+    count, seconds = summary["predictions"], summary["seconds"]
+    lines = [
+        f"{count:,} predictions in {output} ({seconds:.1f} s, {count / seconds:,.0f} a second)"
+    ]
+    if score := summary["score"]:
+        lines.append(describe_score(score))
+    lines.append(f"{summary['missing_share']:.2%} lacked a device")
+    lines += [f"set aside ({cause}): {n:,}" for cause, n in summary["set_aside"].items()]
+    if collisions := summary.get("readings_collisions"):
+        lines.append(f"{collisions:,} readings shared a tick with another of their channel")
+    if not count:
+        return "\n".join(lines)
+
+    def row(name: str, figures: dict[str, Any], missing: float | None, month: float) -> list[str]:
+        sizes = [f"{figures[key] / count:.2f}" for key in _BYTES.values()]
+        return [name, "-" if missing is None else f"{missing:.2%}", *sizes, f"{month:,.1f}"]
+
+    links, missing = summary["links"], summary["missing_share_by_device"]
+    rows = [
+        row(
+            f"{it['node']} > {it['to'] or 'cloud'}",
+            it,
+            missing.get(it["node"]),
+            it["megabytes_a_month"],
+        )
+        for it in links
+    ]
+    month = sum(it["megabytes_a_month"] for it in links if it["to"] is None)
+    rows.append(row("all to the cloud", summary, summary["missing_share"], month))
+    return "\n".join(
+        [
+            *lines,
+            "",
+            "Bytes a prediction:",
+            table(["link", "missing", *_BYTES, "MB a month*"], rows),
+            "* An estimate with MQTT, TCP/IP, receipts and keepalives; the month is one site's, "
+            "with TLS.",
+        ]
+    )
+
+
+def describe_score(score: dict[str, Any]) -> str:
+    if score["value"] is None:
+        return f"no score: {score['reason']}"
+    value = f"{score['value']:.2%}" if score["metric"] == "accuracy" else f"{score['value']:.4g}"
+    return f"{score['metric']} {value} on {score['rows']:,} rows with a target"

@@ -1,0 +1,83 @@
+"""`thinwire status`."""
+
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from thinwire.cli import jobs
+from thinwire.cli.console import option, result, table, thinwire_command, wants_json
+
+_UNITS = (("years", 365.25 * 86_400), ("d", 86_400), ("h", 3600), ("min", 60))
+
+
+@thinwire_command
+@jobs.bundle_argument
+@jobs.kafka_option
+@jobs.site_options("Show only this site.")
+@option("--look-back", metavar="DURATION", help="How far back to read.  [default: 10min]")
+@option("--once", is_flag=True, help="Print the table once, as happens outside a terminal.")
+def command(
+    bundle: Path,
+    kafka: str,
+    site: tuple[str, ...],
+    sites: Path | None,
+    look_back: str | None,
+    once: bool,
+) -> None:
+    """Show each site's devices: last seen, lag, clock offset, bytes and missing share."""
+    from thinwire.flows.status import watch
+
+    wanted = set(jobs.sites_of(site, sites))
+    views = (
+        [row for row in rows if not wanted or row["site"] in wanted]
+        for rows in watch(bundle, kafka=kafka, look_back=look_back)
+    )
+    if once or wants_json() or not sys.stdout.isatty():
+        rows = next(views)
+        result({"devices": rows}, _table(rows))
+        return
+    from rich.live import Live
+    from rich.text import Text
+
+    with suppress(KeyboardInterrupt), Live(auto_refresh=False) as live:
+        for rows in views:
+            # Those that need a look come first, since a fleet does not fit on a screen.
+            rows.sort(key=lambda row: not (_note(row) or row["missing_share"]))
+            live.update(Text(_table(rows[: 2 * live.console.height])), refresh=True)
+
+
+def _table(rows: list[dict[str, Any]]) -> str:
+    if not rows:
+        return "No frames have arrived in this time. Is the bridge running? Try --look-back 1d."
+    return table(
+        ["site", "device", "last seen", "lag", "clock offset", "bytes", "missing", ""],
+        [
+            [
+                row["site"],
+                row["device"],
+                _span(row["last_seen_s"]),
+                _span(row["lag_s"]),
+                _span(row["clock_offset_s"], "+"),
+                f"{row['payload_bytes']:,}",
+                "-" if row["missing_share"] is None else f"{row['missing_share']:.1%}",
+                _note(row),
+            ]
+            for row in rows
+        ],
+    )
+
+
+def _note(row: dict[str, Any]) -> str:
+    if row["refusal"]:
+        return f"refused: {row['refusal']}"
+    if row["never_arrived"]:
+        return f"never arrived: {', '.join(row['never_arrived'])}"
+    return "not heard from" if row["last_seen_s"] is None else ""
+
+
+def _span(seconds: float | None, sign: str = "") -> str:
+    if seconds is None:
+        return "-"
+    unit, size = next((it for it in _UNITS if abs(seconds) >= 2 * it[1]), ("s", 1))
+    return f"{seconds / size:{sign}.1f} {unit}"

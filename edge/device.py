@@ -1,0 +1,156 @@
+"""One device at one site: readings to ticks, to features, to partials, to frame borders."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from thinwire.bundle.bundle import Part
+from thinwire.bundle.pipeline import SECOND_NS, Pipeline
+from thinwire.operators.blocks import Readings, Rows
+from thinwire.operators.extractor import Extractor
+from thinwire.operators.features import needed_channels
+from thinwire.operators.framer import Cut, Framer
+from thinwire.operators.intake import Intake, Now, Patience, Release, Row
+
+_CHANNEL_GRACE_NS = 10 * SECOND_NS
+
+
+class Device:
+    """Takes either blocks of a recording, whose times are trusted, or live readings."""
+
+    def __init__(self, site: str, part: Part, pipeline: Pipeline, frame_ticks: int) -> None:
+        assert part.encoder is not None
+        self._site = site
+        self._encoder = part.encoder
+        self._pipeline = pipeline
+        self._names = tuple(channel.name for channel in part.channels)
+        hop_ticks = pipeline.features.hop_ticks
+        self._extractor = Extractor(pipeline.step_ns, hop_ticks, part.channels, part.features)
+        self._framer = Framer(frame_ticks, pipeline.heartbeat_ticks)
+        held = frozenset(i for i, channel in enumerate(part.channels) if channel.hold_ticks)
+        self._intake = Intake(
+            Patience(
+                pipeline.step_ns,
+                pipeline.lateness_ns,
+                pipeline.max_ahead_ns,
+                frame_ticks * hop_ticks,
+                held,
+            )
+        )
+        self._unheard = {self._names.index(name) for name in needed_channels(part.features)}
+        self._first_heard_ns: int | None = None
+        self._news_since_ns: int | None = None
+        self._counted: Counter[str] = Counter()
+
+    def read(self, readings: Readings, until: int) -> list[Cut]:
+        """Take a site's recorded rows. `until` is the step below which no more will come."""
+        return self._frame(self._extractor.push(self._own(readings), until))
+
+    def hear(self, row: Row, now: Now) -> None:
+        """Take a live reading."""
+        if self._unheard:
+            self._first_heard_ns = self._first_heard_ns or now.monotonic_ns
+            self._unheard -= {i for i, value in row.values.items() if _is_value(value)}
+        self._intake.add(row, now)
+
+    def advance(self, now: Now) -> list[Cut] | None:
+        """Close the live ticks whose time has passed. None means that nothing has changed."""
+        releases = self._intake.release(now)
+        cuts = self._extract(releases)
+        if releases and (cuts or self._news_since_ns is None):
+            self._news_since_ns = now.monotonic_ns if self._framer.has_news else None
+        since_ns = self._news_since_ns
+        if since_ns is not None and now.monotonic_ns - since_ns > self._longest_hold_ns:
+            self._news_since_ns = None
+            return cuts + self._framer.release()
+        return cuts if releases else None
+
+    def finish(self, now: Now) -> list[Cut]:
+        """Send all that is left, because the readings have ended."""
+        cuts = self._extract(self._intake.finish(now))
+        return cuts + self._frame(self._extractor.flush()) + self._framer.flush()
+
+    def never_arrived(self, now: Now | None) -> list[str]:
+        """The channels that the model needs and that are overdue, or for None not yet seen."""
+        grace_ns = max(_CHANNEL_GRACE_NS, 5 * self._pipeline.step_ns)
+        since_ns = self._first_heard_ns
+        if since_ns is None or (now and now.monotonic_ns - since_ns < grace_ns):
+            return []
+        return [self._names[index] for index in sorted(self._unheard)]
+
+    def take_counts(self) -> tuple[Counter[str], Counter[str]]:
+        """Return what was put right and what was set aside, by cause, since the last call."""
+        totals = Counter(asdict(self._extractor.statistics()))
+        mended, self._counted = totals - self._counted, totals
+        aside, self._intake.set_aside = self._intake.set_aside, Counter()
+        return mended, aside + Counter(late=mended.pop("late", 0))
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "intake": self._intake.state(),
+            "extractor": self._extractor.state(),
+            "framer": self._framer.state(),
+            "unheard": sorted(self._unheard),
+            "live": self._news_since_ns is not None,
+        }
+
+    def restore(self, state: dict[str, Any], now: Now) -> None:
+        self._intake.restore(state["intake"], now)
+        self._extractor.restore(state["extractor"])
+        self._framer.restore(state["framer"])
+        self._unheard = set(state["unheard"])
+        self._news_since_ns = now.monotonic_ns if state["live"] else None
+        self.take_counts()
+
+    @property
+    def _longest_hold_ns(self) -> int:
+        """A frame whose last ticks never come is sent as it is after this long."""
+        return self._pipeline.max_delay_ns + self._pipeline.lateness_ns
+
+    def _own(self, readings: Readings) -> Readings:
+        """Pick the device's channels. One that the model does not need may be lacking."""
+        names, given = self._names, readings.channels
+        first = given.index(names[0]) if names[0] in given else 0
+        rows = slice(first, first + len(names))
+        if given[rows] == names:
+            gone = None if readings.gone is None else readings.gone[rows]
+            return Readings(self._site, readings.times_ns, names, readings.values[rows], gone)
+        values = np.full((len(names), len(readings.times_ns)), np.nan)
+        gone = None if readings.gone is None else np.zeros(values.shape, bool)
+        for row, name in enumerate(names):
+            if name in given:
+                values[row] = readings.values[given.index(name)]
+                if gone is not None and readings.gone is not None:
+                    gone[row] = readings.gone[given.index(name)]
+        return Readings(self._site, readings.times_ns, names, values, gone)
+
+    def _extract(self, releases: list[Release]) -> list[Cut]:
+        cuts = []
+        for rows, until, then_jumps in releases:
+            cuts += self._frame(self._extractor.push(self._block(rows) if rows else None, until))
+            if then_jumps:
+                cuts += self._frame(self._extractor.jump()) + self._framer.flush()
+        return cuts
+
+    def _block(self, rows: list[Row]) -> Readings:
+        indices = range(len(self._names))
+        cells = [[row.values.get(index, np.nan) for row in rows] for index in indices]
+        gone = None
+        if any(None in line for line in cells):
+            gone = np.array([[cell is None for cell in line] for line in cells])
+        times_ns = np.array([row.time_ns for row in rows], np.int64)
+        return Readings(self._site, times_ns, self._names, np.array(cells, np.float64), gone)
+
+    def _frame(self, chunks: Iterable[Rows]) -> list[Cut]:
+        cuts = []
+        for rows in chunks:
+            cuts += self._framer.push(rows.ticks, self._encoder.encode(rows.values), rows.present)
+        return cuts + self._framer.settle(self._extractor.settled)
+
+
+def _is_value(value: float | None) -> bool:
+    return value is not None and not math.isnan(value)

@@ -1,0 +1,275 @@
+"""The nodes that one process runs, for any number of sites.
+
+Frames between two nodes of the process are coded and decoded like any others, so that a replay,
+which runs them all, measures every link.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from thinwire.bundle.bundle import Bundle
+from thinwire.bundle.pipeline import SECOND_NS
+from thinwire.edge.device import Device
+from thinwire.edge.gateway import Gateway
+from thinwire.edge.notices import Notice, is_notice, write_notice
+from thinwire.edge.store import Store
+from thinwire.edge.tally import Tally
+from thinwire.operators.blocks import Readings
+from thinwire.operators.errors import BadData
+from thinwire.operators.framer import Cut
+from thinwire.operators.intake import Now, Row
+
+NOTICE_EVERY_NS = 300 * SECOND_NS
+_SWEEP_EVERY_NS = 50_000_000
+_SWEEP_NS_A_DEVICE = 100_000
+_WHY = {
+    "clock": "its time is far from that of the readings around it",
+    "late": "its tick had closed. Raise `lateness` if this is common",
+    "repeated": "its tick had been sent before the clock stepped back",
+    "too fast": "too many readings are waiting for their tick to close",
+}
+
+
+class Frames(NamedTuple):
+    """Frames in the name of one node, on their way to the gateway `to` or to the cloud."""
+
+    site: str
+    node: str
+    to: str | None
+    payloads: list[bytes]
+
+
+class Recorded(NamedTuple):
+    """Rows of a recording, and the step below which their site has no more."""
+
+    readings: Readings
+    until: int
+    last: bool = False
+
+
+class Host:
+    """Runs `nodes`. `compiled` chooses the coder's fast form, which is too big for a device."""
+
+    def __init__(
+        self,
+        bundle: Bundle,
+        nodes: Sequence[str],
+        store: Store,
+        tally: Tally,
+        *,
+        compiled: bool = False,
+    ) -> None:
+        self.bundle = bundle
+        self._pipeline = bundle.pipeline
+        self._nodes = {name: bundle.node(name) for name in nodes}
+        self._store = store
+        self._tally = tally
+        self._compiled = compiled
+        self._readers = {name: it for name, it in self._nodes.items() if it.part.encoder}
+        self._places = {
+            channel.name: (name, index)
+            for name, node in self._readers.items()
+            for index, channel in enumerate(node.part.channels)
+        }
+        self._gateways = {
+            name: Gateway(node, self._pipeline, store)
+            for name, node in self._nodes.items()
+            if node.inputs
+        }
+        self._devices: dict[tuple[str, str], Device] = {}
+        self._heard: set[tuple[str, str]] = set()
+        self._changed: set[tuple[str, str]] = set()
+        self._sweep_ns = 0
+        self._ended: set[tuple[str, str]] = set()
+        self._noticed: dict[tuple[str, str], tuple[int, list[str]]] = {}
+        self._outgoing: list[Frames] = []
+        self._clock_s: float = store.get("clock") or 0.0
+        """The gateways' time, which stands still while the process is down."""
+        self._advanced_ns: int | None = None
+        self.plays_recording = False
+
+    def wake(self, sites: Iterable[str], now: Now) -> None:
+        """Start the devices of `sites`, so that those with saved state go on unprompted."""
+        for site in sites:
+            for name in self._readers:
+                self._device(site, name, now)
+
+    def read(self, recorded: Recorded, now: Now) -> None:
+        """Take rows of a recording."""
+        site = recorded.readings.site
+        self.plays_recording = True
+        for name in self._readers:
+            device = self._device(site, name, now)
+            self._send_own(site, name, device.read(recorded.readings, recorded.until))
+            if recorded.last:
+                self._finish(site, name, now)
+
+    def hear(self, site: str, time_ns: int, values: Mapping[str, float | None], now: Now) -> None:
+        """Take a live reading, of the channels of any of the devices."""
+        rows: dict[str, dict[int, float | None]] = {}
+        for channel, value in values.items():
+            if place := self._places.get(channel):
+                rows.setdefault(place[0], {})[place[1]] = value
+        for name, row in rows.items():
+            self._device(site, name, now).hear(Row(time_ns, row), now)
+            self._heard.add((site, name))
+
+    def receive(self, frames: Frames, unix_s: float | None = None) -> None:
+        """Take frames for one of the gateways. `unix_s` is the time, if that is known for sure."""
+        site, child, name, payloads = frames
+        assert name is not None
+        parent = self._pipeline.devices[name].parent
+        if self._pipeline.heartbeat_ticks:
+            self._send(frames._replace(to=parent))
+            return
+        if notices := [payload for payload in payloads if is_notice(payload)]:
+            self._send(Frames(site, name, parent, notices))
+            payloads = [payload for payload in payloads if not is_notice(payload)]
+        gateway = self._gateways.get(name)
+        if gateway is None or child not in gateway.slots:
+            if payloads:
+                detail = "the model needs nothing from it. Does it run another bundle?"
+                self._tally.set_aside("node", f"{site}/{child}", detail, len(payloads))
+            return
+        slot = gateway.slots[child]
+        for run in self.bundle.node(child).frames.unpack(payloads, compiled=self._compiled):
+            if isinstance(run, BadData):
+                self._tally.set_aside(run.cause, f"{site}/{child}", str(run))
+            elif unix_s and self._pipeline.is_ahead(run.stop - 1, int(unix_s * SECOND_NS)):
+                # Kept here, it would be joined with the others' partials once its time came.
+                for _, cut in gateway.cuts([gateway.join.alone(site, slot, run)]):
+                    self._send_cuts(site, name, [cut])
+            else:
+                gateway.join.add(site, slot, run, self._clock_s)
+
+    def advance(self, now: Now) -> None:
+        """Do what has fallen due by the clock."""
+        self._clock_s += (now.monotonic_ns - (self._advanced_ns or now.monotonic_ns)) / 1e9
+        self._advanced_ns = now.monotonic_ns
+        sweep = now.monotonic_ns >= self._sweep_ns
+        heard, self._heard = self._heard, set()
+        for site, name in self._devices if sweep else heard:
+            device = self._devices[site, name]
+            if (cuts := device.advance(now)) is not None:
+                self._changed.add((site, name))
+                self._send_own(site, name, cuts)
+            self._notice(site, name, device.never_arrived(now), now)
+        if sweep:
+            rest_ns = max(_SWEEP_EVERY_NS, _SWEEP_NS_A_DEVICE * len(self._devices))
+            self._sweep_ns = now.monotonic_ns + rest_ns
+            for gateway in self._gateways.values():
+                gateway.join.advance(self._clock_s)
+
+    def finish_readings(self, now: Now) -> None:
+        """Send all that the devices hold, because their readings have ended."""
+        for site, name in self._devices:
+            self._finish(site, name, now)
+
+    def finish_joins(self) -> bool:
+        """Stop waiting for children, because they all run here and have ended.
+
+        Return whether any ticks were waiting. If so, `take`, save and call again.
+        """
+        ancestors = self._pipeline.ancestors
+        deepest_first = sorted(self._gateways, key=lambda name: -len(ancestors(name)))
+        return any(self._gateways[name].join.finish() for name in deepest_first)
+
+    def take(self) -> list[Frames]:
+        """Return the frames made since the last call, on every link."""
+        self._merge()
+        outgoing, self._outgoing = self._outgoing, []
+        return outgoing
+
+    def leaves(self, frames: Frames) -> bool:
+        """Whether frames are for a node that does not run here."""
+        return frames.to not in self._nodes
+
+    @property
+    def changed(self) -> bool:
+        """Whether any device has state that is not yet saved."""
+        return bool(self._changed)
+
+    def save(self) -> None:
+        """Write the state, inside the caller's transaction. Call `saved` once that commits."""
+        for site, name in self._changed if self._store.path else ():
+            self._store.put(self._key(site, name), self._devices[site, name].state())
+        for gateway in self._gateways.values():
+            gateway.shelf.apply(gateway.join.changes())
+        if self._gateways:
+            self._store.put("clock", self._clock_s)
+
+    def saved(self) -> None:
+        """Let go of what is now on disk, and bring the tally up to date."""
+        while self._changed:
+            site, name = self._changed.pop()
+            mended, aside = self._devices[site, name].take_counts()
+            self._tally.counts.update({f"readings_{how}": n for how, n in mended.items()})
+            for cause, count in aside.items():
+                self._tally.set_aside(cause, f"{site}/{name}", _WHY[cause], count)
+        while self._ended:
+            del self._devices[self._ended.pop()]
+        for gateway in self._gateways.values():
+            gateway.join.forget()
+
+    def _key(self, site: str, name: str) -> str:
+        return f"device/{self._nodes[name].fingerprint.hex()[:16]}/{site}"
+
+    def _device(self, site: str, name: str, now: Now) -> Device:
+        self._changed.add((site, name))
+        self._ended.discard((site, name))
+        if (device := self._devices.get((site, name))) is None:
+            node = self._nodes[name]
+            frame_ticks = min(self._pipeline.frame_ticks, node.frames.max_ticks)
+            device = self._devices[site, name] = Device(
+                site, node.part, self._pipeline, frame_ticks
+            )
+            if state := self._store.get(self._key(site, name)):
+                device.restore(state, now)
+        return device
+
+    def _finish(self, site: str, name: str, now: Now) -> None:
+        device = self._device(site, name, now)
+        self._heard.discard((site, name))
+        self._send_own(site, name, device.finish(now))
+        self._notice(site, name, device.never_arrived(None), now)
+        self._ended.add((site, name))
+
+    def _notice(self, site: str, name: str, channels: list[str], now: Now) -> None:
+        again_ns, noticed = self._noticed.get((site, name), (0, []))
+        if channels == noticed and (not channels or now.monotonic_ns < again_ns):
+            return
+        every_ns = max(NOTICE_EVERY_NS, self._pipeline.quiet_ns)
+        self._noticed[site, name] = (now.monotonic_ns + every_ns, channels)
+        named = ", ".join(f'"{channel}"' for channel in channels)
+        problem = f"{site}/{name}: the model needs {named}, which never arrived"
+        self._tally.problem(f"{site}/{name}", problem if channels else None)
+        if channels:
+            self._tally.warn(f"channels of {name}", f"{problem}. Try `edge --dry-run`.")
+        parent = self._pipeline.devices[name].parent
+        self._send(Frames(site, name, parent, [write_notice(Notice(name, channels))]))
+
+    def _send_own(self, site: str, name: str, cuts: list[Cut]) -> None:
+        if gateway := self._gateways.get(name):
+            for cut in cuts:
+                gateway.join.add(site, gateway.slots[name], cut.run, self._clock_s)
+        elif cuts:
+            self._send_cuts(site, name, cuts)
+
+    def _send_cuts(self, site: str, name: str, cuts: list[Cut]) -> None:
+        pack = self._nodes[name].frames.pack_block
+        payloads = [it for run, bounds in cuts for it in pack(run, bounds, compiled=self._compiled)]
+        self._send(Frames(site, name, self._pipeline.devices[name].parent, payloads))
+
+    def _send(self, frames: Frames) -> None:
+        self._outgoing.append(frames)
+        if not self.leaves(frames):
+            self.receive(frames)
+
+    def _merge(self) -> None:
+        busy = True
+        while busy:
+            busy = False
+            for name, gateway in self._gateways.items():
+                for site, cut in gateway.cuts(gateway.join.take()):
+                    self._send_cuts(site, name, [cut])
+                    busy = True

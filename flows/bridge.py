@@ -1,0 +1,208 @@
+"""The bridge: frames from MQTT into Kafka, and receipts back once Kafka has them.
+
+It keeps no state and opens no frame. Whatever it drops or loses has no receipt, and comes again.
+"""
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
+from typing import Any
+
+from thinwire.bundle.bundle import BundleLike, load_bundle
+from thinwire.bundle.pipeline import NAME
+from thinwire.edge.monitor import monitor
+from thinwire.edge.mqtt import MqttBroker, MqttConnection
+from thinwire.edge.receipts import Receipts, trouble_with
+from thinwire.edge.tally import Tally
+from thinwire.edge.topics import Topics, sender_of
+from thinwire.flows.kafka_client import KafkaCluster
+from thinwire.flows.kafka_reader import KafkaReader, extent_of
+from thinwire.flows.kafka_writer import MAX_RECORD_BYTES, KafkaWriter
+from thinwire.flows.records import Delivery, pack_record, read_record
+from thinwire.flows.running import patiently
+from thinwire.operators.errors import BadData, UserError
+from thinwire.operators.frames import MAX_FRAME_BYTES, frame_id
+
+FRAME_RETENTION_MS = 30 * 86_400_000
+MAX_WAITING_BYTES = 32 << 20
+FRAMES_A_RECORD = 256
+_BYTES_A_FRAME = 200
+_ROUND_S = 0.005
+
+log = logging.getLogger(__name__)
+
+
+def run_bridge(
+    bundle: BundleLike,
+    *,
+    mqtt: str,
+    kafka: str,
+    sites: Sequence[str] = (),
+    shared: bool = False,
+    receipts_only: bool = False,
+    partitions: int = 8,
+    metrics: str | None = None,
+    stop: threading.Event | None = None,
+) -> dict[str, Any]:
+    """Carry the frames of `sites`, or of all, until `stop` is set. Return what was counted.
+
+    Bridges that are `shared` divide the frames among themselves. With `receipts_only`, something
+    else fills the Kafka topic, and this confirms what it finds there.
+    """
+    pipeline, stop, tally = load_bundle(bundle).pipeline, stop or threading.Event(), Tally()
+    broker, cluster = MqttBroker.from_url(mqtt), KafkaCluster.from_address(kafka)
+    topics = Topics(pipeline.name)
+    if receipts_only and shared:
+        raise UserError("--shared divides MQTT's frames, which --receipts-only does not read.")
+    filters = [topics.uplinks(site) for site in sites] or [topics.uplinks()]
+    if shared:
+        filters = [f"$share/thinwire/{it}" for it in filters]
+    with ExitStack() as stack:
+        stack.enter_context(monitor("bridge", tally, metrics))
+        patiently(lambda: ensure_frames_topic(cluster, topics, partitions), tally, stop)
+        route = (
+            Confirmer(broker, cluster, topics, sites, tally, stop)
+            if receipts_only
+            else Forwarder(broker, cluster, topics, filters, tally, stop)
+        )
+        stack.enter_context(closing(route))
+        log.info("bridging %s to %s at %s", broker.url, topics.kafka_frames, cluster.address)
+        carry(route, pipeline.receipts_ns / 1e9, tally, stop)
+    return tally.summary()
+
+
+def ensure_frames_topic(cluster: KafkaCluster, topics: Topics, partitions: int = 8) -> int:
+    return cluster.ensure_topic(
+        topics.kafka_frames, partitions=partitions, retention_ms=FRAME_RETENTION_MS
+    )
+
+
+def carry(
+    route: "Forwarder | Confirmer", receipts_s: float, tally: Tally, stop: threading.Event
+) -> None:
+    """Send receipts for what `route` finds safe, until `stop` is set."""
+    receipts, connection = Receipts(receipts_s), route.connection
+    while True:
+        stopping = stop.wait(_ROUND_S)
+        now_s = tally.alive_at = time.monotonic()
+        for topic, payload in route.safe(stopping):
+            receipts.add(topic, [frame_id(payload)], now_s)
+            tally.counts["frames"] += 1
+            tally.counts["payload_bytes"] += len(payload)
+        due_s = now_s + receipts_s if stopping else now_s
+        tally.counts["receipts"] += receipts.publish(connection, due_s, time.time())
+        tally.problem("mqtt", trouble_with(connection))
+        if connection.refusal and not connection.generation:
+            raise UserError(connection.refusal)
+        if stopping:
+            return
+
+
+class Forwarder:
+    """Takes frames from MQTT to Kafka, a record for each site and round."""
+
+    def __init__(
+        self,
+        broker: MqttBroker,
+        cluster: KafkaCluster,
+        topics: Topics,
+        filters: Sequence[str],
+        tally: Tally,
+        stop: threading.Event,
+    ) -> None:
+        self._topic = topics.kafka_frames
+        self._tally = tally
+        self._waiting: deque[tuple[str, bytes]] = deque()
+        self._added_bytes = self._taken_bytes = 0
+        self._writer = KafkaWriter(cluster, tally, stop)
+        self.connection = MqttConnection(broker, subscriptions=filters, on_message=self._arrive)
+
+    def close(self) -> None:
+        self.connection.close()
+        self._writer.close()
+
+    def safe(self, stopping: bool) -> Iterator[tuple[str, bytes]]:
+        """Forward what has arrived, and yield the frames that Kafka has confirmed."""
+        if not self._writer.is_full:
+            self._forward()
+        if stopping:
+            self._writer.wait(2)
+        for frames in self._writer.confirmed():
+            yield from ((topic, payload) for topic, _, payload in frames)
+
+    def _arrive(self, topic: str, payload: bytes, retained: bool) -> None:
+        if len(payload) > MAX_FRAME_BYTES:
+            self._tally.set_aside(
+                "too large", topic, f"a frame has at most {MAX_FRAME_BYTES} bytes"
+            )
+        elif self._added_bytes - self._taken_bytes > MAX_WAITING_BYTES:
+            self._tally.set_aside("busy", "kafka", "frames get no receipt, so they will come again")
+        else:
+            self._added_bytes += len(payload) + _BYTES_A_FRAME
+            self._waiting.append((topic, payload))
+
+    def _forward(self) -> None:
+        by_site: dict[str, list[tuple[str, str, bytes]]] = {}
+        sizes: dict[str, int] = {}
+        for _ in range(len(self._waiting)):
+            topic, payload = self._waiting.popleft()
+            self._taken_bytes += len(payload) + _BYTES_A_FRAME
+            try:
+                site, node = sender_of(topic)
+            except BadData as error:
+                self._tally.set_aside(error.cause, "mqtt", str(error))
+                continue
+            frames = by_site.setdefault(site, [])
+            frames.append((topic, node, payload))
+            sizes[site] = sizes.get(site, 0) + len(payload)
+            if len(frames) == FRAMES_A_RECORD or sizes[site] > MAX_RECORD_BYTES:
+                self._send(site, by_site.pop(site))
+                del sizes[site]
+        for site, frames in by_site.items():
+            self._send(site, frames)
+
+    def _send(self, site: str, frames: list[tuple[str, str, bytes]]) -> None:
+        value = pack_record([(node, payload) for _, node, payload in frames])
+        self._writer.send(self._topic, site.encode(), value, frames)
+
+
+class Confirmer:
+    """Finds the frames that a broker's own bridge has put in Kafka."""
+
+    def __init__(
+        self,
+        broker: MqttBroker,
+        cluster: KafkaCluster,
+        topics: Topics,
+        sites: Sequence[str],
+        tally: Tally,
+        stop: threading.Event,
+    ) -> None:
+        self._topics = topics
+        self._sites = set(sites)
+        self._tally = tally
+        # Frames from before this start have no receipt, so devices will send them again.
+        topic = topics.kafka_frames
+        self._offsets = patiently(lambda: extent_of(cluster, topic).stops, tally, stop)
+        self._reader = patiently(
+            lambda: KafkaReader(cluster, topic, self._offsets, tally), tally, stop
+        )
+        self.connection = MqttConnection(broker)
+
+    def close(self) -> None:
+        self.connection.close()
+        self._reader.close()
+
+    def safe(self, stopping: bool) -> Iterator[tuple[str, bytes]]:
+        """Yield the frames that have appeared in Kafka."""
+        for partition in self._offsets:
+            for record in map(read_record, self._reader.take(partition, 1 << 20)):
+                if not isinstance(record, Delivery):
+                    self._tally.set_aside(record.cause, "kafka", record.detail)
+                elif not self._sites or record.site in self._sites:
+                    for node, payload in record.frames:
+                        if NAME.fullmatch(node):
+                            yield self._topics.link(record.site, node), payload

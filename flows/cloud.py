@@ -1,0 +1,107 @@
+"""The cloud flow: frames are decoded, joined by site and tick, and passed through the head."""
+
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import bytewax.operators as op
+from bytewax.dataflow import Dataflow, Stream
+
+from thinwire.bundle.bundle import Bundle, BundleLike, load_bundle
+from thinwire.bundle.keys import parse_duration
+from thinwire.edge.monitor import monitor
+from thinwire.edge.mqtt import MqttBroker
+from thinwire.edge.tally import Tally
+from thinwire.edge.topics import Topics
+from thinwire.flows.bridge import ensure_frames_topic
+from thinwire.flows.decoding import Decoder
+from thinwire.flows.kafka_client import KafkaCluster
+from thinwire.flows.kafka_reader import extent_of
+from thinwire.flows.kafka_source import FrameSource
+from thinwire.flows.kafka_writer import KafkaWriter
+from thinwire.flows.outputs import Outputs
+from thinwire.flows.predictions import Predictions, predict
+from thinwire.flows.records import DeadLetter
+from thinwire.flows.recovery import SHARDS, cluster_settings, recovery_in
+from thinwire.flows.running import STATE_FOLDER, patiently, run_flow
+from thinwire.flows.shard import Shard
+from thinwire.flows.sinks import DurableSink
+
+log = logging.getLogger(__name__)
+
+
+def predictions_from(
+    frames: Stream[Any],
+    bundle: Bundle,
+    shards: int,
+    open_shard: Callable[[Any], Shard],
+    tally: Tally,
+) -> tuple[Stream[Predictions], Stream[DeadLetter]]:
+    """The steps between frames and predictions, for the deployed job and for replay."""
+    decoded = op.flat_map_batch("decode", frames, Decoder(bundle, shards, tally))
+    sorted_out: Any = op.branch("sort_out", decoded, lambda it: isinstance(it, DeadLetter))
+    joined = op.stateful_batch("join", sorted_out.falses, open_shard)
+    unkeyed = op.key_rm("unkey", joined)
+    return op.flat_map_batch("head", unkeyed, partial(predict, bundle)), sorted_out.trues
+
+
+def run_cloud(
+    bundle: BundleLike,
+    *,
+    kafka: str,
+    state: str | PathLike[str] | None = None,
+    wait: str | None = None,
+    mqtt: str | None = None,
+    output: str | PathLike[str] | None = None,
+    one_per_record: bool = False,
+    addresses: Sequence[str] = (),
+    process: int = 0,
+    metrics: str | None = None,
+    stop: threading.Event | None = None,
+) -> dict[str, Any]:
+    """Emit predictions until `stop` is set, and return what was counted.
+
+    For a cluster, give every process the same `addresses` and `state`, and its own `process`.
+    """
+    bundle, stop, tally = load_bundle(bundle), stop or threading.Event(), Tally()
+    wait_s = (bundle.pipeline.wait_ns if wait is None else parse_duration(wait)) / 1e9
+    folder = Path(state or STATE_FOLDER / bundle.pipeline.name / "cloud")
+    topics, cluster = Topics(bundle.pipeline.name), KafkaCluster.from_address(kafka)
+    broker = MqttBroker.from_url(mqtt) if mqtt else None
+    settings = cluster_settings(addresses, process)
+
+    def prepare_topics() -> FrameSource:
+        partitions = ensure_frames_topic(cluster, topics)
+        cluster.ensure_topic(topics.kafka_predictions, partitions=partitions)
+        cluster.ensure_topic(topics.kafka_dead_letters, partitions=1)
+        extent = extent_of(cluster, topics.kafka_frames)
+        return FrameSource(cluster, topics.kafka_frames, extent, tally, stop)
+
+    with ExitStack() as stack:
+        stack.enter_context(monitor("cloud", tally, metrics))
+        recovery = stack.enter_context(recovery_in(folder, process))
+        source = stack.enter_context(closing(patiently(prepare_topics, tally, stop)))
+        writer = stack.enter_context(closing(KafkaWriter(cluster, tally, stop)))
+        path = Path(output) if output else None
+        outputs = Outputs(
+            bundle, writer, tally, one_per_record=one_per_record, mqtt=broker, path=path
+        )
+        sink = DurableSink(stack.enter_context(closing(outputs)), process)
+
+        def open_shard(resumed: Any) -> Shard:
+            return stack.enter_context(closing(Shard(bundle, wait_s, folder, resumed, tally)))
+
+        flow = Dataflow("cloud")
+        frames = op.input("frames", flow, source)
+        predictions, dead_letters = predictions_from(frames, bundle, SHARDS, open_shard, tally)
+        results = op.merge("results", predictions, dead_letters)
+        op.output("write", op.key_on("here", results, lambda _: sink.key), sink)
+
+        log.info("predicting with bundle %s into %s", bundle.id, topics.kafka_predictions)
+        run_flow(flow, recovery_config=recovery, **settings)
+    return tally.summary()

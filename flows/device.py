@@ -1,0 +1,99 @@
+"""The device flow: readings become frames, which wait in an outbox until they are confirmed."""
+
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import bytewax.operators as op
+from bytewax.dataflow import Dataflow
+from bytewax.inputs import Source
+
+from thinwire.bundle.bundle import BundleLike, load_bundle
+from thinwire.edge.children import Children, inbound_links, outbound_links
+from thinwire.edge.host import Host
+from thinwire.edge.monitor import monitor
+from thinwire.edge.mqtt import MqttBroker
+from thinwire.edge.outbox import DEFAULT_LIMIT_BYTES, Outbox
+from thinwire.edge.store import Store
+from thinwire.edge.tally import Tally
+from thinwire.edge.uplink import Uplink
+from thinwire.flows.arrivals import ArrivalSource
+from thinwire.flows.inputs import LOCAL_PREFIX, open_input, state_name
+from thinwire.flows.running import STATE_FOLDER, read_clocks, run_flow
+from thinwire.flows.sinks import CallSink
+from thinwire.flows.station import Station
+
+log = logging.getLogger(__name__)
+
+
+def device_flow(
+    station: Station, source: Source[Any] | None, stopped: Callable[[], bool]
+) -> Dataflow:
+    """The steps of a device or gateway. Its outbox is its recovery, so Bytewax's is not used."""
+    flow = Dataflow("device")
+    arriving = ArrivalSource(
+        source, station.positions, station.has_room, lambda: stopped() or station.is_done()
+    )
+    arrivals = op.input("readings", flow, arriving)
+    frames = op.map("frames", arrivals, station.make_frames)
+    op.output("uplink", frames, CallSink(station.send))
+    return flow
+
+
+def run_edge(
+    bundle: BundleLike,
+    *,
+    sites: Sequence[str],
+    nodes: Sequence[str],
+    source: str | PathLike[str] | Source[Any] | None,
+    mqtt: str,
+    local_mqtt: str | None = None,
+    mapping: str | PathLike[str] | None = None,
+    speed: float = 1.0,
+    state: str | PathLike[str] | None = None,
+    outbox_mb: float = DEFAULT_LIMIT_BYTES / 1e6,
+    metrics: str | None = None,
+    stop: threading.Event | None = None,
+) -> dict[str, Any]:
+    """Run `nodes` at each of `sites`, and return what was counted.
+
+    It ends when `stop` is set, or when the source has ended and every frame is confirmed. A
+    gateway's children reach it through `local_mqtt`, or else through `mqtt`.
+    """
+    bundle, stop, tally = load_bundle(bundle), stop or threading.Event(), Tally()
+    pipeline = bundle.pipeline
+    broker = MqttBroker.from_url(mqtt)
+    local = MqttBroker.from_url(local_mqtt, LOCAL_PREFIX) if local_mqtt else broker
+    with ExitStack() as stack:
+        readings, parser = stack.enter_context(
+            open_input(bundle, sites, nodes, source, mapping, speed)
+        )
+        folder = Path(state or STATE_FOLDER / pipeline.name / state_name(sites, nodes))
+        store = stack.enter_context(closing(Store(folder / "outbox.db")))
+        stack.enter_context(monitor("edge", tally, metrics))
+        outbox = Outbox(store, int(outbox_mb * 1e6), tally)
+        links = outbound_links(pipeline, sites, nodes) | outbox.topics()
+        uplink = Uplink(
+            broker,
+            links,
+            outbox,
+            tally,
+            receipts_s=pipeline.receipts_ns / 1e9,
+            keepalive_s=pipeline.keepalive_s,
+        )
+        stack.enter_context(closing(uplink))
+        children = None
+        if inbound := inbound_links(pipeline, sites, nodes):
+            children = stack.enter_context(closing(Children(local, inbound, pipeline, tally)))
+        host = Host(bundle, nodes, store, tally)
+        host.wake(sites, read_clocks())
+        station = Station(host, sites, parser, store, outbox, uplink, children, tally)
+
+        log.info("state is in %s, with %d frames in the outbox", folder, outbox.frames)
+        run_flow(device_flow(station, readings, stop.is_set))
+        station.save()
+    return tally.summary()

@@ -1,0 +1,72 @@
+"""Reading a node's source as `edge` would, and sending nothing."""
+
+import threading
+from collections.abc import Callable, Sequence
+from os import PathLike
+from typing import Any
+
+import bytewax.operators as op
+import numpy as np
+from bytewax.dataflow import Dataflow
+
+from thinwire.bundle.bundle import BundleLike, load_bundle
+from thinwire.edge.host import Recorded
+from thinwire.edge.payloads import Reading
+from thinwire.edge.preview import Preview
+from thinwire.flows.arrivals import Arrivals, ArrivalSource
+from thinwire.flows.inputs import SourceLike, open_input
+from thinwire.flows.running import run_flow
+from thinwire.flows.sinks import CallSink
+from thinwire.operators.errors import BadData
+from thinwire.operators.features import needed_channels
+
+
+def dry_run(
+    bundle: BundleLike,
+    *,
+    sites: Sequence[str],
+    nodes: Sequence[str],
+    source: SourceLike,
+    mapping: str | PathLike[str] | None = None,
+    show: Callable[[str], object] = lambda line: None,
+    stop: threading.Event | None = None,
+) -> dict[str, Any]:
+    """`show` how each message is understood, until the source ends or `stop` is set.
+
+    Return, for each channel, what arrived beside its range in the training data.
+    """
+    bundle, stop = load_bundle(bundle), stop or threading.Event()
+    parts = [bundle.node(name).part for name in nodes]
+    channels = [channel for part in parts for channel in part.channels]
+    preview = Preview(channels, {it for part in parts for it in needed_channels(part.features)})
+    ended = threading.Event()
+    with open_input(bundle, sites, nodes, source, mapping, np.inf) as (readings, parser):
+
+        def look(arrivals: Arrivals) -> None:
+            for item in arrivals.items:
+                if isinstance(item, Recorded):
+                    block = item.readings
+                    for time_ns, row in zip(block.times_ns.tolist(), block.values.T, strict=True):
+                        values = dict(zip(block.channels, row.tolist(), strict=True))
+                        preview.add(Reading(block.site, time_ns, values))
+                    continue
+                try:
+                    if isinstance(item, BadData):
+                        raise item
+                    for reading in parser.parse(item):
+                        preview.add(reading)
+                        show(preview.line(reading))
+                except BadData as error:
+                    parser.set_aside[error.cause] += 1
+                    parser.examples.setdefault(error.cause, str(error))
+                    show(f"set aside ({error.cause}): {error}")
+            if arrivals.ended:
+                ended.set()
+
+        flow = Dataflow("dry_run")
+        arriving = ArrivalSource(
+            readings, {}, lambda: True, lambda: stop.is_set() or ended.is_set()
+        )
+        op.output("look", op.input("readings", flow, arriving), CallSink(look))
+        run_flow(flow)
+    return preview.summary(parser)

@@ -1,0 +1,127 @@
+"""The final revision of each tick of a replay, in order and scored, in bounded memory."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any, Self
+
+import polars as pl
+
+from thinwire.bundle.bundle import Bundle
+from thinwire.flows.predictions import Predictions, empty_table, to_table
+from thinwire.operators.blocks import Floats, Ints, Readings
+from thinwire.operators.channels import Channel
+from thinwire.operators.output import Scorer
+from thinwire.operators.targets import Targets
+from thinwire.operators.ticks import to_ticks
+from thinwire.recordings.spool import Spool, site_order
+from thinwire.recordings.spool import _count_before as count_before
+
+_ANSWER = "\0answer"
+
+
+class Finals:
+    """Gathers predictions and targets in any order."""
+
+    def __init__(self, bundle: Bundle, target: Channel | None = None) -> None:
+        self._bundle = bundle
+        self._target = target
+        self._scorer = Scorer(bundle.cloud.output)
+        self.times_ns: range | None = None
+        """If set, the only times to keep."""
+        self._rows = self._incomplete = 0
+        self._missing: Counter[str] = Counter()
+        self._cleanup = ExitStack()
+        self._predictions = self._cleanup.enter_context(Spool())
+        self._targets = self._cleanup.enter_context(Spool())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def add(self, predictions: Predictions) -> None:
+        answer = pl.Series(_ANSWER, predictions.outcome.prediction)
+        table = to_table(self._bundle, predictions).hstack([answer])
+        if times_ns := self.times_ns:
+            table = table.filter(pl.col("time").is_between(times_ns[0], times_ns[-1]))
+        self._predictions.add(table)
+
+    def noting_targets(self, blocks: Iterable[Readings]) -> Iterator[Readings]:
+        """Pass blocks on, keeping the target, which is their last channel."""
+        if self._target is None:
+            yield from blocks
+            return
+        pipeline, site, targets = self._bundle.pipeline, "", None
+        spec = pipeline.features
+        for block in blocks:
+            if targets is None or block.site != site:
+                self._note(site, targets.flush() if targets else ())
+                site = block.site
+                targets = Targets(pipeline.step_ns, spec.hop_ticks, spec.horizon_ns, self._target)
+            gone = None if block.gone is None else block.gone[-1:]
+            own = replace(block, channels=block.channels[-1:], values=block.values[-1:], gone=gone)
+            self._note(site, targets.push(own, to_ticks(int(own.times_ns[-1]), pipeline.step_ns)))
+            yield block
+        self._note(site, targets.flush() if targets else ())
+
+    def tables(self) -> Iterator[pl.DataFrame]:
+        """Yield the final predictions in site and time order: one table or more."""
+        yield empty_table(self._bundle)
+        targets, waiting = self._targets.sorted(), None
+        for table in self._predictions.sorted():
+            table = _highest_revisions(table)
+            self._rows += table.height
+            self._incomplete += int((table["missing"].list.len() > 0).sum())
+            self._missing.update(
+                dict(table["missing"].explode().drop_nulls().value_counts().rows())
+            )
+            # Both come in one order, so the targets are read only as far as the predictions.
+            while (waiting is None or _last_key(waiting) < _last_key(table)) and (
+                (more := next(targets, None)) is not None
+            ):
+                waiting = more if waiting is None else pl.concat([waiting, more])
+                waiting = _from_on(waiting, table)
+            if waiting is not None and self._target is not None:
+                pairs = table.select("site", "time", _ANSWER).join(waiting, on=["site", "time"])
+                answers, truth = pairs[_ANSWER].to_numpy(), pairs["target"].to_numpy()
+                self._scorer.add(answers, truth, self._target.categories)
+            yield table.drop(_ANSWER)
+
+    def summary(self) -> dict[str, Any]:
+        """Return the counts and the score, once `tables` has been read."""
+        rows = max(self._rows, 1)
+        return {
+            "predictions": self._rows,
+            "score": self._scorer.result() if self._target else None,
+            "missing_share": self._incomplete / rows,
+            "missing_share_by_device": {
+                it: self._missing[it] / rows for it in self._bundle.devices
+            },
+        }
+
+    def _note(self, site: str, pairs: Iterable[tuple[Ints, Floats]]) -> None:
+        pipeline = self._bundle.pipeline
+        for ticks, values in pairs:
+            times_ns = ticks * pipeline.hop_ns + pipeline.features.horizon_ns
+            sites = pl.repeat(site, len(ticks), eager=True)
+            self._targets.add(pl.DataFrame({"site": sites, "time": times_ns, "target": values}))
+
+
+def _highest_revisions(table: pl.DataFrame) -> pl.DataFrame:
+    site, time = pl.col("site"), pl.col("time")
+    if not table.select(((time == time.shift()) & (site == site.shift())).any()).item():
+        return table
+    best = table.filter(pl.col("revision") == pl.col("revision").max().over(site, time))
+    return best.unique(["site", "time"], keep="last", maintain_order=True)
+
+
+def _last_key(table: pl.DataFrame) -> tuple[Any, int]:
+    return site_order(table["site"][-1]), table["time"][-1]
+
+
+def _from_on(rows: pl.DataFrame, table: pl.DataFrame) -> pl.DataFrame:
+    """Drop the rows that sort before all of `table`, but never the last."""
+    return rows[min(count_before(rows, table["site"][0], table["time"][0]), rows.height - 1) :]

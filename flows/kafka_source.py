@@ -1,0 +1,118 @@
+"""The frames topic as a Bytewax source, with the time for which it has been caught up."""
+
+import threading
+import time
+from datetime import datetime
+from typing import Any
+
+from bytewax.inputs import FixedPartitionedSource, StatefulSourcePartition
+
+from thinwire.edge.tally import Tally
+from thinwire.flows.kafka_client import KafkaCluster
+from thinwire.flows.kafka_reader import Extent, KafkaReader
+from thinwire.flows.records import DeadLetter, Delivery, Pulse, read_record
+from thinwire.flows.running import patiently, soon
+
+VERSION = 1
+PULSE_S = 0.2
+BATCH_BYTES = 256 << 10
+
+
+Fetched = Delivery | DeadLetter | Pulse
+
+
+class FrameSource(FixedPartitionedSource[Fetched, Any]):
+    """Reads from the start of `extent`, to its end if `bounded` and otherwise until `stop`."""
+
+    def __init__(
+        self,
+        cluster: KafkaCluster,
+        topic: str,
+        extent: Extent,
+        tally: Tally,
+        stop: threading.Event,
+        *,
+        bounded: bool = False,
+    ) -> None:
+        self._cluster = cluster
+        self._topic = topic
+        self.extent = extent
+        self._tally = tally
+        self.stop = stop
+        self.bounded = bounded
+        self._offsets: dict[int, int] = {}
+        self._reader: KafkaReader | None = None
+
+    def list_parts(self) -> list[str]:
+        return [str(number) for number in self.extent.starts]
+
+    def build_part(self, step_id: str, for_part: str, resume_state: Any) -> "_Partition":
+        number = int(for_part)
+        offset = self.extent.starts[number]
+        if resume_state and resume_state["topic_id"] == self.extent.topic_id:
+            offset = resume_state["offset"]
+        elif resume_state:
+            self._tally.warn("topic", f'"{self._topic}" is a new topic, and is read from its start')
+        self._offsets[number] = offset
+        # Bytewax builds partitions as their state loads, so a reader may already have begun.
+        self.close()
+        return _Partition(self, number, self._offsets)
+
+    def reader(self) -> KafkaReader:
+        """Return the one reader that this process's partitions share."""
+        if self._reader is None:
+            self._reader = patiently(
+                lambda: KafkaReader(self._cluster, self._topic, self._offsets, self._tally),
+                self._tally,
+                self.stop,
+            )
+        self._tally.alive_at = time.monotonic()
+        return self._reader
+
+    def close(self) -> None:
+        if self._reader:
+            self._reader.close()
+            self._reader = None
+
+
+class _Partition(StatefulSourcePartition[Fetched, Any]):
+    def __init__(self, source: FrameSource, number: int, offsets: dict[int, int]) -> None:
+        self._source = source
+        self._number = number
+        self._offsets = offsets
+        self._pulsed_s = time.monotonic()
+        self._busy = False
+
+    def next_batch(self) -> list[Fetched]:
+        source, number = self._source, self._number
+        if source.stop.is_set():
+            raise StopIteration
+        stops = source.extent.stops
+        if source.bounded and all(offset >= stops[it] for it, offset in self._offsets.items()):
+            source.close()
+            raise StopIteration
+        reader, end = source.reader(), stops[number]
+        if source.bounded and (self._offsets[number] >= end or reader.has_reached(number, end)):
+            # What came since is not wanted, but must not fill the reader.
+            self._offsets[number] = end
+            self._busy = bool(reader.take(number, BATCH_BYTES))
+            return []
+        records = reader.take(number, BATCH_BYTES)
+        self._busy = bool(records)
+        if records:
+            self._offsets[number] = records[-1].offset + 1
+        batch: list[Fetched] = [
+            read_record(record) for record in records if not source.bounded or record.offset < end
+        ]
+        waited_s = time.monotonic() - self._pulsed_s
+        if waited_s >= PULSE_S and not source.bounded and reader.is_caught_up(number):
+            self._pulsed_s += waited_s
+            batch.append(Pulse(number, len(source.extent.starts), min(waited_s, 2 * PULSE_S)))
+        return batch
+
+    def next_awake(self) -> datetime | None:
+        return None if self._busy else soon()
+
+    def snapshot(self) -> Any:
+        topic_id = self._source.extent.topic_id
+        return {"version": VERSION, "topic_id": topic_id, "offset": self._offsets[self._number]}

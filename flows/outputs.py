@@ -1,0 +1,140 @@
+"""Where a deployed cloud writes: Kafka, and on request MQTT and a file."""
+
+import io
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from thinwire.bundle.bundle import Bundle
+from thinwire.edge.mqtt import MqttBroker, MqttConnection
+from thinwire.edge.receipts import trouble_with
+from thinwire.edge.tally import Tally
+from thinwire.edge.topics import Topics
+from thinwire.flows.kafka_writer import MAX_RECORD_BYTES, KafkaWriter
+from thinwire.flows.predictions import Predictions, account, to_table
+from thinwire.flows.records import DeadLetter
+from thinwire.operators.errors import UserError
+from thinwire.recordings.writer import _for_spreadsheets
+
+MAX_UNSENT_MESSAGES = 100_000
+_TAIL_BYTES = 1 << 20
+
+
+def write_text(frame: pl.DataFrame, file: Any, suffix: str) -> None:
+    time = pl.col("time").cast(pl.Datetime("ns", "UTC")).dt.to_string("%Y-%m-%dT%H:%M:%S%.fZ")
+    frame = frame.with_columns(time)
+    if suffix == ".csv":
+        _for_spreadsheets(frame).write_csv(file, include_header=not file.tell())
+    else:
+        frame.write_ndjson(file)
+
+
+class Outputs:
+    """Writes predictions and dead letters. Kafka and the file get each at least once."""
+
+    def __init__(
+        self,
+        bundle: Bundle,
+        kafka: KafkaWriter,
+        tally: Tally,
+        *,
+        one_per_record: bool = False,
+        mqtt: MqttBroker | None = None,
+        path: Path | None = None,
+    ) -> None:
+        self._bundle = bundle
+        self._topics = Topics(bundle.pipeline.name)
+        self._kafka = kafka
+        self._tally = tally
+        self._one_per_record = one_per_record
+        with ExitStack() as stack:
+            self._file = path and stack.enter_context(closing(GrowingFile(path)))
+            self._mqtt = mqtt and stack.enter_context(MqttConnection(mqtt))
+            if self._mqtt and not self._mqtt.wait_connected(5) and self._mqtt.refusal:
+                raise UserError(self._mqtt.refusal)
+            self.close = stack.pop_all().close
+
+    def write(self, item: Predictions | DeadLetter) -> None:
+        if self._kafka.is_full:
+            self._kafka.flush()
+        if isinstance(item, DeadLetter):
+            key = item.site.encode() if item.site else None
+            self._kafka.send(self._topics.kafka_dead_letters, key, item.to_json())
+            return
+        self._count(item)
+        table = to_table(self._bundle, item)
+        text = io.BytesIO()
+        write_text(table, text, ".jsonl")
+        lines, first = text.getvalue().splitlines(), 0
+        stretches = zip(item.sites, item.lengths.tolist(), strict=True)
+        for site, alike in groupby(stretches, lambda it: it[0]):
+            own = lines[first : (first := first + sum(length for _, length in alike))]
+            for value in own if self._one_per_record else _arrays(own):
+                self._kafka.send(self._topics.kafka_predictions, site.encode(), value)
+            if self._mqtt:
+                self._publish(self._mqtt, site, own)
+        if self._file:
+            self._file.write(table)
+
+    def flush(self) -> None:
+        self._kafka.flush()
+        if self._file:
+            self._file.flush()
+
+    def _count(self, predictions: Predictions) -> None:
+        counts = self._tally.counts
+        counts["predictions"] += len(predictions)
+        for evidence, length in zip(
+            predictions.evidence, predictions.lengths.tolist(), strict=True
+        ):
+            missing, assumed, _ = account(self._bundle.devices, evidence)
+            counts["predictions_with_missing"] += length * bool(missing)
+            counts["predictions_with_assumed"] += length * bool(assumed)
+
+    def _publish(self, connection: MqttConnection, site: str, lines: list[bytes]) -> None:
+        topic = self._topics.predictions(site)
+        self._tally.problem("mqtt", trouble_with(connection))
+        for line in lines:
+            if connection.unsent >= MAX_UNSENT_MESSAGES or not connection.publish(topic, line, 1):
+                self._tally.set_aside("mqtt", "output", "not published. Kafka still has it")
+
+
+def _arrays(lines: list[bytes]) -> Iterator[bytes]:
+    most = max(MAX_RECORD_BYTES // (max(map(len, lines)) + 1), 1)
+    for first in range(0, len(lines), most):
+        yield b"[" + b",".join(lines[first : first + most]) + b"]"
+
+
+class GrowingFile:
+    """A CSV or JSON Lines file that is only ever added to."""
+
+    def __init__(self, path: Path) -> None:
+        self._suffix = path.suffix.lower()
+        if self._suffix not in (".jsonl", ".ndjson", ".csv"):
+            raise UserError(
+                f"{path}: expected a name that ends in .jsonl or .csv, which can be added to. "
+                "For Parquet, use `thinwire replay --from-kafka`."
+            )
+        try:
+            self._file = path.open("a+b")
+        except OSError as error:
+            raise UserError(f"{path}: {error.strerror}.") from error
+        # A kill may have cut the last line short. Recovery writes it again.
+        start = self._file.seek(max(self._file.tell() - _TAIL_BYTES, 0))
+        self._file.truncate(start + self._file.read().rfind(b"\n") + 1)
+
+    def write(self, table: pl.DataFrame) -> None:
+        self._file.seek(0, os.SEEK_END)
+        write_text(table, self._file, self._suffix)
+        self._file.flush()
+
+    def flush(self) -> None:
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()

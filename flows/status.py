@@ -1,0 +1,176 @@
+"""What the frames in Kafka say about each site and device."""
+
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any
+
+from thinwire.bundle.bundle import Bundle, BundleLike, load_bundle
+from thinwire.bundle.keys import parse_duration
+from thinwire.edge.notices import is_notice, read_notice
+from thinwire.edge.tally import Tally
+from thinwire.edge.topics import Topics
+from thinwire.flows.kafka_client import KafkaCluster
+from thinwire.flows.kafka_reader import KafkaReader, extent_of, reached_by_user
+from thinwire.flows.records import Delivery, read_record
+from thinwire.operators.blocks import Evidence, Run
+from thinwire.operators.errors import BadData
+from thinwire.recordings.spool import site_order
+
+LOOK_BACK_NS = 600 * 10**9
+_Ranges = list[tuple[int, int]]
+
+
+@dataclass(slots=True)
+class _Seen:
+    arrived_ns: int | None = None
+    offset_ns: int = 0
+    """The last tick of a fresh frame, less the time at which it arrived."""
+    offset_at_ns: int | None = None
+    payload_bytes: int = 0
+    reported: _Ranges = field(default_factory=list)
+    present: _Ranges = field(default_factory=list)
+    never_arrived: list[str] = field(default_factory=list)
+    refusal: str | None = None
+
+
+class Fleet:
+    """Gathers frames into a row for each device of each site."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        self._bundle = bundle
+        self._pipeline = bundle.pipeline
+        self._inputs = {node.name: node for node in bundle.inputs}
+        self._sites: dict[str, dict[str, _Seen]] = {}
+
+    def add(self, deliveries: list[Delivery]) -> None:
+        by_node: dict[str, list[tuple[str, int, bytes]]] = {}
+        for site, frames, arrived_ns in deliveries:
+            for name, payload in frames:
+                self._seen(site, name).payload_bytes += len(payload)
+                if is_notice(payload):
+                    self._note(site, name, payload)
+                else:
+                    by_node.setdefault(name, []).append((site, arrived_ns or 0, payload))
+        for name, entries in by_node.items():
+            node, payloads = self._inputs.get(name), [payload for _, _, payload in entries]
+            runs = node.frames.unpack(payloads, compiled=True) if node else [None] * len(entries)
+            for (site, arrived_ns, _), run in zip(entries, runs, strict=True):
+                sender = self._seen(site, name)
+                if node and isinstance(run, Run):
+                    sender.refusal = None
+                    for device, evidence in zip(node.devices, run.evidence, strict=True):
+                        if evidence != Evidence.SILENT:
+                            self._hear(self._seen(site, device), run, evidence, arrived_ns)
+                else:
+                    sender.arrived_ns = arrived_ns
+                    sender.refusal = str(run or "this bundle expects no frames from it")
+
+    def rows(self, now_ns: int) -> list[dict[str, Any]]:
+        rows = []
+        for site in sorted(self._sites, key=site_order):
+            expected = self._expected(self._sites[site])
+            for device, seen in self._sites[site].items():
+                row = {"site": site, "device": device, "payload_bytes": seen.payload_bytes}
+                row |= dict.fromkeys(("last_seen_s", "lag_s", "clock_offset_s", "missing_share"))
+                if seen.arrived_ns is not None:
+                    row["last_seen_s"] = (now_ns - seen.arrived_ns) / 1e9
+                if seen.offset_at_ns is not None:
+                    row["lag_s"] = (now_ns - seen.offset_at_ns - seen.offset_ns) / 1e9
+                    row["clock_offset_s"] = seen.offset_ns / 1e9
+                if expected and device in self._bundle.devices:
+                    lacked = _ticks(_union(expected + seen.present)) - _ticks(_union(seen.present))
+                    row["missing_share"] = lacked / _ticks(expected)
+                rows.append(row | {"never_arrived": seen.never_arrived, "refusal": seen.refusal})
+        return rows
+
+    def _seen(self, site: str, device: str) -> _Seen:
+        if site not in self._sites:
+            self._sites[site] = {name: _Seen() for name in self._bundle.devices}
+        return self._sites[site].setdefault(device, _Seen())
+
+    def _note(self, site: str, node: str, payload: bytes) -> None:
+        try:
+            notice = read_notice(payload)
+        except BadData as error:
+            self._seen(site, node).refusal = str(error)
+            return
+        # A node speaks only for itself and for those below it.
+        if node in self._inputs and notice.device in self._inputs[node].devices:
+            self._seen(site, notice.device).never_arrived = notice.never_arrived
+
+    def _hear(self, seen: _Seen, run: Run, evidence: int, arrived_ns: int) -> None:
+        seen.arrived_ns = max(seen.arrived_ns or 0, arrived_ns)
+        offset_ns = (run.stop - 1) * self._pipeline.hop_ns - arrived_ns
+        # Frames from a backlog look late, so the earliest of the recent ones shows the clock.
+        stale_ns = 2 * self._pipeline.quiet_ns + 10**9
+        if (
+            seen.offset_at_ns is None
+            or offset_ns + arrived_ns >= seen.offset_ns + seen.offset_at_ns
+            or arrived_ns - seen.offset_at_ns > stale_ns
+        ):
+            seen.offset_ns, seen.offset_at_ns = offset_ns, arrived_ns
+        for ranges in (seen.reported, seen.present)[: 1 + (evidence == Evidence.PRESENT)]:
+            if ranges and ranges[-1][1] == run.start:
+                ranges[-1] = (ranges[-1][0], run.stop)
+            else:
+                ranges.append((run.start, run.stop))
+
+    def _expected(self, devices: dict[str, _Seen]) -> _Ranges:
+        """The ticks that are due from all, by the devices whose clocks agree with the best one."""
+        pipeline = self._pipeline
+        heard = [seen for seen in devices.values() if seen.reported]
+        if not heard:
+            return []
+        best_ns = min((seen.offset_ns for seen in heard), key=abs)
+        agreeing = [it for it in heard if abs(it.offset_ns - best_ns) <= pipeline.max_ahead_ns]
+        ranges = _union([span for seen in agreeing for span in seen.reported])
+        due = ranges[-1][1] - pipeline.quiet_ns // pipeline.hop_ns
+        return [(start, min(stop, due)) for start, stop in ranges if start < due] or ranges
+
+
+def _union(ranges: _Ranges) -> _Ranges:
+    merged: _Ranges = []
+    for start, stop in sorted(ranges):
+        if merged and start <= merged[-1][1]:
+            merged[-1] = (merged[-1][0], max(merged[-1][1], stop))
+        else:
+            merged.append((start, stop))
+    return merged
+
+
+def _ticks(ranges: _Ranges) -> int:
+    return sum(stop - start for start, stop in ranges)
+
+
+def watch(
+    bundle: BundleLike, *, kafka: str, look_back: str | None = None, every_s: float = 1.0
+) -> Iterator[list[dict[str, Any]]]:
+    """Yield a row for each site and device, as soon as Kafka is read and then `every_s`.
+
+    It covers the frames that arrived within `look_back` before the start, and all since.
+    """
+    bundle, cluster = load_bundle(bundle), KafkaCluster.from_address(kafka)
+    default_ns = max(LOOK_BACK_NS, 3 * bundle.pipeline.quiet_ns)
+    since_ns = time.time_ns() - (parse_duration(look_back) if look_back else default_ns)
+    topic, fleet = Topics(bundle.pipeline.name).kafka_frames, Fleet(bundle)
+    with reached_by_user():
+        _, starts, stops = extent_of(cluster, topic, since_ns)
+        reader = KafkaReader(cluster, topic, starts, Tally())
+    with closing(reader):
+        due_s = 0.0
+        while True:
+            records = [read_record(it) for number in starts for it in reader.take(number, 1 << 20)]
+            fleet.add([record for record in records if isinstance(record, Delivery)])
+            stops = {it: stop for it, stop in stops.items() if not reader.has_reached(it, stop)}
+            if not stops and time.monotonic() >= due_s:
+                yield fleet.rows(time.time_ns())
+                due_s = time.monotonic() + every_s
+            elif not records:
+                time.sleep(0.02)
+
+
+def status(bundle: BundleLike, *, kafka: str, look_back: str | None = None) -> list[dict[str, Any]]:
+    """Return a row for each site and device, from the frames that arrived within `look_back`."""
+    return next(watch(bundle, kafka=kafka, look_back=look_back))
