@@ -28,10 +28,13 @@ def is_online(topic: str, payload: bytes) -> bool | None:
 class Presence:
     """Whether one sensor of one site is online, and the state that it last reported."""
 
-    def __init__(self, channels: Iterable[str], lasting: frozenset[str]) -> None:
+    def __init__(
+        self, channels: Iterable[str], lasting: frozenset[str], shared: "Presence | None"
+    ) -> None:
+        """`shared` has the news that came for every site, before this one was heard from."""
         self._channels = list(channels)
         self._lasting = lasting.intersection(self._channels)
-        self._offline: set[str] = set()
+        self._offline: set[str] = set(shared._offline) if shared else set()
         self._state: Values = {}
 
     def announce(self, topic: str, online: bool) -> Values:

@@ -13,6 +13,7 @@ from thinwire.operators.errors import BadData
 MAX_DEPTH = 16
 MAX_FIELDS = 10_000
 MAX_NAME_CHARS = 512
+MAX_SERIES_CHARS = 4096
 
 Fields = dict[str, Any]
 
@@ -52,9 +53,7 @@ def decode(payload: bytes, prefix: str) -> list[Record]:
         document = orjson.loads(payload)
     except orjson.JSONDecodeError:
         return _decode_text(payload, prefix)
-    if type(document) is list and _is_senml(document):
-        return _senml(_exact_json(payload))
-    return records_of(document, prefix)
+    return records_of(_lenient_json(payload) if type(document) is list else document, prefix)
 
 
 def records_of(document: Any, prefix: str) -> list[Record]:
@@ -77,21 +76,22 @@ def is_relative(senml_time_s: Decimal) -> bool:
 
 def _decode_text(payload: bytes, prefix: str) -> list[Record]:
     try:
-        text = payload.decode("utf-8-sig").strip()
+        text = payload.decode("utf-8-sig").strip("\0").strip()
     except UnicodeDecodeError as error:
         raise BadData("not text", f"expected UTF-8, got {payload[:60]!r}") from error
     if text[:1] in ("{", "[", '"'):
-        return records_of(_exact_json(text), prefix)
+        return records_of(_lenient_json(text.encode()), prefix)
     if "=" not in text:
         return [Record({BARE_FIELD: text}, prefix)]
     lines = map(str.strip, text.split("\n"))
     return [_influx(line) for line in lines if line and line[0] != "#"]
 
 
-def _exact_json(text: bytes | str) -> Any:
-    """Slower than orjson, but it keeps every digit and reads the NaN that Python writes."""
+def _lenient_json(payload: bytes) -> Any:
+    """Slower than orjson, but it reads the NaN that Python writes, and keeps an array's digits."""
+    text = payload.decode().lstrip()
     try:
-        return json.loads(text, parse_float=Decimal)
+        return json.loads(text, parse_float=Decimal if text[0] == "[" else None)
     except RecursionError as error:
         raise _too_deep() from error
     except (ValueError, ArithmeticError) as error:
@@ -149,9 +149,11 @@ def _senml(pack: list[Fields]) -> list[Record]:
             if kind is None and "n" not in entry:
                 continue
             value = entry.get(kind or "v", base["bv"] or None)
+            if type(value) in _NESTED:
+                raise ValueError("a value is an array or an object")
             if kind in ("v", "s") and value is not None and base[f"b{kind}"]:
-                value = Decimal(base[f"b{kind}"]) + Decimal(value)
-            time = Decimal(base["bt"]) + Decimal(entry.get("t", 0))
+                value = _sum(base[f"b{kind}"], value)
+            time = _sum(base["bt"], entry.get("t", 0))
             if not time.is_finite():
                 raise ValueError("a time is not a number")
             last = records[-1] if records else None
@@ -163,6 +165,11 @@ def _senml(pack: list[Fields]) -> list[Record]:
         reason = error if type(error) is ValueError else "a number is not a number"
         raise BadData("malformed", f"cannot resolve SenML: {reason}") from error
     return sorted(records, key=lambda record: record.time or 0)
+
+
+def _sum(base: object, number: object) -> Decimal:
+    """Through text, so that a float counts as it is written and not as it is stored."""
+    return Decimal(str(base)) + Decimal(str(number))
 
 
 def _unescape(text: str) -> str:
@@ -185,5 +192,7 @@ def _influx(line: str) -> Record:
     pairs = sorted(_TAGS.findall(match["tags"]))
     series = ",".join([match["measurement"], *map("=".join, pairs)])
     tags = {_unescape(key): _unescape(value) for key, value in pairs}
+    if len(series) > MAX_SERIES_CHARS:
+        raise BadData("too large", f"a measurement and its tags pass {MAX_SERIES_CHARS} characters")
     prefix = f"{_unescape(match['measurement'])}."
     return Record(_flat(fields), prefix, series, match["time"], tags)

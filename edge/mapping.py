@@ -1,9 +1,10 @@
 """A site's own file, which says which topics and fields are which channels."""
 
+import dataclasses
 import math
 from collections.abc import Collection, Iterable
 from copy import copy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from thinwire.bundle.keys import Keys
@@ -31,7 +32,7 @@ class Rule:
     scale: float = 1.0
     offset: float = 0.0
     missing: tuple[str, ...] = ()
-    values: dict[str, str | float] = field(default_factory=dict)
+    values: dict[str, str | float] = dataclasses.field(default_factory=dict)
     """What a value, as text in lower case, stands for."""
 
 
@@ -46,7 +47,7 @@ class Sensor:
     rules: tuple[Rule, ...] = ()
     site: str | None = None
     availability: tuple[str, ...] = ()
-    spec: RecordingSpec = field(default_factory=RecordingSpec)
+    spec: RecordingSpec = dataclasses.field(default_factory=RecordingSpec)
     """Its time, missing markers and the field that holds the site."""
 
 
@@ -55,7 +56,7 @@ class Mapping:
     """Every sensor of a file, and the settings for messages that none of them claims."""
 
     sensors: tuple[Sensor, ...] = ()
-    default: Sensor = field(default_factory=Sensor)
+    default: Sensor = dataclasses.field(default_factory=Sensor)
 
     @property
     def filters(self) -> tuple[str, ...]:
@@ -209,10 +210,16 @@ def _hint(name: str, names: Collection[str]) -> str:
 def _listed_rule(table: Keys, name: str, channels: dict[str, Channel]) -> Rule:
     channel = _channel(table, name, name, channels)
     if not isinstance(table.values[name], dict):
-        return Rule(name, table.get(name, str) or name)
+        return Rule(name, _field(table, name, name))
     keys = table.table(name)
     keys.allow(*_RULE)
     return _rule(keys, channel, name)
+
+
+def _field(keys: Keys, key: str, default: str) -> str:
+    if keys.get(key, str) == "":
+        raise keys.error(key, f'expected the name of a field, or "{BARE_FIELD}" for a bare value.')
+    return keys.get(key, str) or default
 
 
 def _rule(keys: Keys, channel: Channel, default_field: str) -> Rule:
@@ -232,6 +239,6 @@ def _rule(keys: Keys, channel: Channel, default_field: str) -> Rule:
             hint = _hint(meaning, channel.categories)
             raise table.error(text, f'"{channel.name}" has no category "{meaning}".{hint}')
         values[text.strip().lower()] = meaning
-    source = keys.get("field", str) or default_field
+    source = _field(keys, "field", default_field)
     missing = _like_recording(keys).missing
     return Rule(channel.name, source, scale or 1.0, offset or 0.0, missing, values)

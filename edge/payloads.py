@@ -16,6 +16,7 @@ from thinwire.operators.channels import UNTIL_CHANGE, Channel
 from thinwire.operators.errors import BadData, UserError
 
 MAX_UNPLACED = 200
+MAX_TOPIC_CHARS = 1024
 _MAX_REMEMBERED = 100_000
 _TOPICS_KEPT = 4096
 _NO_MESSAGE = Message(None, b"")
@@ -51,7 +52,6 @@ class Parser:
         mapped = {rule.channel for sensor in mapping.sensors for rule in sensor.rules}
         self._routes = [Route(sensor, channels, mapped, recording) for sensor in mapping.sensors]
         self._default = Route(mapping.default, channels, mapped, recording)
-        self._default.channels = [c.name for c in channels if c.name not in mapped]
         self._recording = recording
         self._lasting = frozenset(c.name for c in channels if c.hold_ticks >= UNTIL_CHANGE)
         self._presences: dict[Route, dict[str | None, Presence]] = {}
@@ -84,6 +84,8 @@ class Parser:
     def _look_up(self, topic: str | None) -> _Topic:
         if topic is None:
             return _Topic("", [route for route in self._routes if not route.sensor.topic], [])
+        if len(topic) > MAX_TOPIC_CHARS:
+            raise BadData("too large", f"a topic is longer than {MAX_TOPIC_CHARS} characters")
         return _Topic(
             topic.removesuffix("/state").rpartition("/")[2] + ".",
             [route for route in self._routes if covers(route.sensor.topic or "#", topic)],
@@ -118,13 +120,13 @@ class Parser:
                 placed = True
                 into += self._reading(route, layout, record, message, unplaced is None)
             names = layout.unplaced
-            unplaced = names if unplaced is None else [name for name in unplaced if name in names]
+            unplaced = names if unplaced is None else sorted({*unplaced} & {*names})
         if not placed and not record.prefix and list(record.fields) == [BARE_FIELD]:
             got = str(record.fields[BARE_FIELD])[:60]
             raise BadData("malformed", f"expected JSON or InfluxDB line protocol, got {got!r}")
         for name in (unplaced or ())[:MAX_UNPLACED]:
             if name in self.unplaced or len(self.unplaced) < MAX_UNPLACED:
-                self.unplaced[name[:100]] += 1
+                self.unplaced[name] += 1
         if not placed:
             names = [name[:40] for name in (unplaced or ())[:5]]
             self._skip("no known channel", f"{message.topic or 'a line'} has only {names}")
@@ -151,12 +153,14 @@ class Parser:
         online = True
         if route.sensor.availability:
             online = self._presence(route, site).report(values, message.retained)
+        if layout.by_name and route is not self._default and self._default.sensor.availability:
+            self._presence(self._default, site).report(values, message.retained)
         if message.retained:
             # What the broker kept is of unknown age, which only a state that lasts can bear.
             kept = {c: v for c, v in values.items() if online and (v is None or c in self._lasting)}
             if len(kept) < len(values):
                 self._skip("retained", f"{message.topic}: the broker's copy is no fresh reading")
-            values = kept
+            values = kept if online else dict.fromkeys(values)
         return [Reading(site, time_ns, values)] if values else []
 
     def _values(self, layout: Layout, record: Record) -> Values:
@@ -202,10 +206,11 @@ class Parser:
             sites = [site and _check_site(site)]
             if site is None:
                 # The messages name the sites, so the news is for all that have been heard from.
-                nameless = SITE_LEVEL in (route.sensor.topic or "") or route.sensor.spec.site
-                sites = list(self._presences.get(route) or ([] if nameless else [None]))
+                sites += filter(None, self._presences.get(route, ()))
+            needs_site = len(sites) > 1 or SITE_LEVEL in (route.sensor.topic or "")
             for each in sites:
-                if values := self._presence(route, each).announce(topic, bool(online)):
+                values = self._presence(route, each).announce(topic, bool(online))
+                if values and (each or not needs_site):
                     readings.append(Reading(each, None, values))
         return readings
 
@@ -214,7 +219,7 @@ class Parser:
         if site not in by_site:
             if len(by_site) * len(self._presences) >= _MAX_REMEMBERED:
                 del by_site[next(iter(by_site))]
-            by_site[site] = Presence(route.channels, self._lasting)
+            by_site[site] = Presence(route.channels, self._lasting, by_site.get(None))
         return by_site[site]
 
     def _skip(self, cause: str, example: str) -> None:

@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from decimal import Decimal
 from typing import NamedTuple
 
@@ -15,9 +16,10 @@ from thinwire.edge.values import ValueReader
 from thinwire.operators.channels import Channel
 
 ON_ARRIVAL = ("arrival",)
-TIME_FIELDS = ("time", "timestamp", "ts")
+TIME_FIELDS = ("time", "timestamp", "ts", "datetime", "_time", "@timestamp")
 _NAMES_KEPT = 50_000
-_CALENDAR = "{}-{}-{} {}:{:0>2}:{:0>2}"
+_SHOWN_CHARS = 100
+_ZONELESS = re.compile(r"[-\d]{10}T[:.\d]+")
 
 
 class Layout(NamedTuple):
@@ -31,6 +33,7 @@ class Layout(NamedTuple):
     """The channels that were found by their own name, not by a rule."""
     unplaced: list[str]
     time: list[str]
+    stamps: Stamps
     site: str | None
 
 
@@ -51,8 +54,9 @@ class Route:
         self.sensor = sensor
         self._spec = spec = overlay(recording, sensor.spec)
         self._stamps = Stamps(spec)
+        self._other_stamps = Stamps(replace(spec, time_format=sensor.spec.time_format))
+        """For times that are not in the recording's column, and so not in its format."""
         own = {channel.name: channel for channel in channels}
-        self.channels = [rule.channel for rule in sensor.rules if rule.channel in own]
         self._ruled: dict[str, list[ValueReader]] = {}
         for rule in sensor.rules:
             readers = self._ruled.setdefault(rule.field, [])
@@ -63,6 +67,9 @@ class Route:
             for name, channel in own.items()
             if name not in mapped and name not in self._ruled
         }
+        ruled = [rule.channel for rule in sensor.rules if rule.channel in own]
+        self.channels = ruled if sensor.rules else list(self._named)
+        """Those that go missing when the sensor is offline."""
         self._known = self._named | self._ruled
         self._folded: dict[str, list[str]] = {}
         for name in self._known:
@@ -102,10 +109,13 @@ class Route:
         readers = [(field, r) for name, (_, field) in found.items() for r in self._known[name]]
         exact = {field: field for field in record.fields}
         stamp: list[str] = []
+        stamps = self._other_stamps
         if record.time is None and self._spec.time != ON_ARRIVAL:
             stated = [exact.get(name) or others.get(_fold(name)) for name in self._spec.time]
             usual = [others[name] for name in TIME_FIELDS if name in others]
-            stamp = [name for name in stated if name] if stated and all(stated) else usual[:1]
+            stamp = usual[:1]
+            if all(stated):
+                stamp, stamps = [name for name in stated if name] or stamp, self._stamps
         stated_site = self._spec.site or "site"
         site = exact.get(stated_site) or others.get(_fold(stated_site)) or others.get("site")
         spoken_for = {*stamp, site, self._spec.target, *(key for key, _ in self.sensor.where)}
@@ -115,6 +125,7 @@ class Route:
             [name for name in found if name in self._named],
             [_full_name(record, field) for field in others.values() if field not in spoken_for],
             stamp,
+            stamps,
             site,
         )
 
@@ -124,11 +135,12 @@ class Route:
         spellings = [prefix + field, f"{stem}_{field}", field] if prefix else [field]
         if field in (BARE_FIELD, "") and stem:
             spellings.append(stem)
-        for rank, name in enumerate(spellings):
-            if name in self._known:
-                return rank, name
+        for names in (self._ruled, self._named):
+            for rank, name in enumerate(spellings):
+                if name in names:
+                    return rank, name
         for rank, name in enumerate(spellings, len(spellings)):
-            if len(alike := self._folded.get(_fold(name), ())) == 1:
+            if len(alike := self._folded.get(_fold(name), [])) == 1:
                 return rank, alike[0]
         return None
 
@@ -153,34 +165,42 @@ class Route:
         elif isinstance(raw, Decimal):
             return _senml_time_ns(raw, message)
         if type(raw) is int or (type(raw) is Decimal and raw.is_finite()):
-            return self._stamps.number(raw)
+            return layout.stamps.number(raw)
         text = str(raw)
         if message.topic and layout.time == ["Time"] and self._is_tasmotas_wall_clock(text):
             return None
-        sender = (message.topic, record.series, self.site(record, layout), id(layout))
-        return self._stamps.text(text, sender, message.arrived and message.arrived.wall_ns)
+        sender = (
+            message.topic,
+            record.series,
+            self.site(record, layout),
+            hash(tuple(record.fields)),
+        )
+        return layout.stamps.text(text, sender, message.arrived and message.arrived.wall_ns)
 
     def _is_tasmotas_wall_clock(self, text: str) -> bool:
         """Its `Time` is local and does not say so. Read as UTC, it would be hours off."""
         unstated = not self._stamps.zones and not self.sensor.spec.time
-        return unstated and not re.search(r"T.*[-+Z]", text) and "T" in text
+        return unstated and _ZONELESS.fullmatch(text) is not None
 
 
 def _full_name(record: Record, field: str) -> str:
     if record.prefix and field in (BARE_FIELD, ""):
-        return record.prefix.rstrip("./:")
-    return record.prefix + field if record.series else str(field)
+        return record.prefix.rstrip("./:")[-_SHOWN_CHARS:]
+    return (record.prefix + field if record.series else str(field))[-_SHOWN_CHARS:]
 
 
 def _stamp(fields: Fields, names: list[str], payload: bytes) -> object:
     if len(names) > 1:
         parts = [as_text(fields[name]) for name in names]
-        return _CALENDAR.format(*parts, 0, 0, 0) if len(parts) > 2 else " ".join(parts)
+        if len(parts) == 2:
+            return " ".join(parts)
+        clock = [part.zfill(2) for part in [*parts[3:], "0", "0", "0"][:3]]
+        return f"{'-'.join(parts[:3])} {':'.join(clock)}"
     raw = fields[names[0]]
     if not isinstance(raw, float):
         return raw
-    # A float64 holds today's seconds only to a quarter of a microsecond, so the digits are read
-    # again. It has room for all of them when there are as few as its own shortest spelling.
+    # A float64 holds today's seconds only to a quarter of a microsecond, so unless the payload
+    # has the float's own spelling, the digits are read again.
     shortest = float.__repr__(raw)
     if f"{shortest},".encode() not in payload:
         key = re.escape(names[0].rpartition(".")[2].encode())

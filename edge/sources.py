@@ -26,7 +26,7 @@ MAX_QUEUED_BYTES = 16 << 20
 BATCH_MESSAGES = 1000
 _READ_BYTES = 1 << 16
 _CHECKED_BYTES = 4096
-_IDLE = timedelta(milliseconds=5)
+_IDLE = timedelta(milliseconds=10)
 _SNAPSHOT_FORMAT = 1
 
 
@@ -88,7 +88,7 @@ class _Lines(StatefulSourcePartition[Item, Position]):
         if self._idle:
             return []
         data = os.read(self._fd, _READ_BYTES)
-        self._ended = not data
+        self._ended, self._idle = not data, len(data) < _READ_BYTES // 8
         *lines, rest = (data or b"\n").split(b"\n")
         batch: list[Item] = []
         self._extend(lines[0] if lines else rest, batch)

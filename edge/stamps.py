@@ -27,7 +27,7 @@ def epoch_ns(number: int | Decimal, unit: str | None = None) -> int:
         if unit:
             time_ns = int(number * TIME_UNITS_NS[unit]) - (unit == "excel") * _EXCEL_EPOCH_NS
         else:
-            size = abs(number)
+            size = abs(int(number))
             unit_ns = 10**9 if size < 1e11 else 10**6 if size < 1e14 else 1000 if size < 1e17 else 1
             time_ns = int(number * unit_ns)
         if abs(time_ns) < _MAX_NS:

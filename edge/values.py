@@ -3,14 +3,15 @@
 import math
 import re
 from collections.abc import Sequence
-from decimal import Decimal
 
 from thinwire.edge.mapping import Rule, as_text
 from thinwire.operators.channels import Channel
 from thinwire.operators.errors import BadData
 from thinwire.recordings import words
 
-_FIGURE_AND_UNIT = re.compile(r"([-+]?\d++(?:[.,]\d++)?+)\s*+([^\d\s.,:;/+_-][^\s,;:]{0,11})?")
+_FIGURE_AND_UNIT = re.compile(
+    r"([-+]?\d++(?:[.,]\d++)?+(?:[eE][-+]?\d++)?+)\s*+([^\d\s.,:;/+_-][^\s,;:]{0,11})?"
+)
 _THOUSANDS_OR_DECIMALS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
@@ -42,6 +43,7 @@ class ValueReader:
             self._codes |= {spell(text): float(code) for code, text in enumerate(categories or ())}
         self._codes.pop(None, None)
         self._unit: str | None = None
+        self._is_numeric = categories is None and not rule.values
         self.plain = categories is None and rule == Rule(rule.channel, rule.field) and not missing
         """A float in the field is already the channel's value."""
 
@@ -49,9 +51,8 @@ class ValueReader:
         """Return the value: NaN if there was no reading, and None if the sensor has none."""
         if raw is None:
             return math.nan
-        if type(raw) in (float, int) and self._categories is None and not self._meanings:
-            number = float(raw) if abs(raw) < 1e308 else float(Decimal(raw))  # type: ignore[arg-type]
-            return None if number in self._gone else self._convert(number)
+        if self._is_numeric and (type(raw) is float or (type(raw) is int and abs(raw) < 1e308)):
+            return None if raw in self._gone else self._convert(raw)
         return self._read_text(as_text(raw))
 
     def _convert(self, number: float) -> float:
