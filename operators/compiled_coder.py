@@ -2,13 +2,12 @@
 
 from typing import Any
 
-from llvmlite import ir
 from numba.extending import overload
 
 from thinwire.operators import coder
 from thinwire.operators.coder import SPARE_BOUNDS
 from thinwire.operators.jit import jit
-from thinwire.operators.vectors import INDEX, INT, Vectors, intrinsic
+from thinwire.operators.vectors import INT, Vectors, intrinsic
 
 
 def _generate_search(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -20,8 +19,7 @@ def _generate_search(context: Any, builder: Any, signature: Any, values: Any) ->
     reached = builder.icmp_unsigned(
         ">=", builder.load(vectors.pointer(bounds, row), align=1), slots
     )
-    bits = builder.bitcast(reached, ir.IntType(SPARE_BOUNDS))
-    return builder.zext(builder.cttz(bits, ir.IntType(1)(0)), INDEX)
+    return vectors.first_true(reached)
 
 
 _search = intrinsic(lambda _, bounds, row, slot: (INT(bounds, INT, INT), _generate_search))

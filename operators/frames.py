@@ -162,7 +162,7 @@ class FrameFormat:
         words = partials if self.tables else partials.astype("<f4", copy=False).view("<u4")
         changes = np.append((words[:, 1:] != words[:, :-1]).any(axis=0), True).nonzero()[0]
         repeats = np.minimum(changes[changes.searchsorted(offsets[:-1])] - offsets[:-1], ticks - 1)
-        repeats *= coded.any(axis=1)[which]
+        repeats *= np.take(coded.any(axis=1), which)
         batch = _batch(offsets, np.zeros_like(offsets), repeats, np.zeros_like(ticks), coded, which)
 
         if self.tables:
@@ -259,7 +259,7 @@ class FrameFormat:
             kernel = getattr(compiled_coder, kernel.__name__)
             kernel(self._model, batch, *flat, np.empty(self._width, np.int64))
         else:
-            plain = coder.Batch._make([*map(memoryview, batch[:-1]), batch.coded.tolist()])
+            plain = coder.Batch._make([*(array.data for array in batch[:-1]), batch.coded.tolist()])
             kernel(self._plain_model, plain, *(array.data for array in flat), [0] * self._width)
 
 

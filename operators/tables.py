@@ -77,7 +77,7 @@ class Tables:
         columns = (self.alphabets, _shifts(self.alphabets), contexts.cumsum() - contexts)
         bounds = np.append(self.bounds, np.zeros(coder.SPARE_BOUNDS, np.uint16))
         arrays = (*columns, self.medium, self.large, self.levels, self.rows, bounds)
-        return coder.Model(*(np.require(array, requirements="CW") for array in arrays))
+        return coder.Model(*(np.require(array, requirements=("C", "W")) for array in arrays))
 
 
 def learn_tables(partials: Partials, alphabets: Ints, starts: Bools) -> Tables:

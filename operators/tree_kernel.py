@@ -21,7 +21,7 @@ from numpy import uint64
 from numpy.typing import NDArray
 
 from thinwire.operators.jit import jit
-from thinwire.operators.vectors import BYTE, INDEX, INT, Vectors, intrinsic, zeros
+from thinwire.operators.vectors import BYTE, INDEX, INT, Vectors, intrinsic, variable, zeros
 
 if TYPE_CHECKING:
     from thinwire.operators.trees import TreeHead
@@ -87,7 +87,7 @@ def lay_out(head: "TreeHead", code_type: np.dtype[Any]) -> Plan:
     trees[head.roots >= 0, 3] = exit_of_zero
 
     exits = (~edges[edges < 0]).astype(np.uint32)
-    leaves = np.require(head.leaves, requirements="CW")
+    leaves = np.require(head.leaves, requirements=("C", "W"))
     return Plan(trees, nodes, steps, exits, leaves[exits, 0], leaves)
 
 
@@ -200,7 +200,7 @@ def _sweeper(lanes: int) -> Any:
         vectors = Vectors(context, builder, signature, values, FEW_LANES)
         steps, root, size, tile, strip, reached, first = vectors.arguments
         parts = [
-            (INDEX(lane), cgutils.alloca_once_value(builder, zeros(BYTE, FEW_LANES)))
+            (INDEX(lane), variable(builder, zeros(BYTE, FEW_LANES)))
             for lane in range(0, lanes, FEW_LANES)
         ]
         with cgutils.for_range(builder, size) as loop:

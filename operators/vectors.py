@@ -2,11 +2,13 @@
 
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import ir  # type: ignore[import-untyped]
 from numba import extending, types
+from numba.core import cgutils
 
 BYTE, INDEX, INT = ir.IntType(8), ir.IntType(64), types.int64
 intrinsic: Any = extending.intrinsic
+variable: Any = cgutils.alloca_once_value
 
 
 class Vectors:
@@ -36,6 +38,11 @@ class Vectors:
         first = self.builder.insert_element(zeros(word.type, words), word, INDEX(0))
         repeated = self.builder.shuffle_vector(first, first, zeros(ir.IntType(32), words))
         return self.builder.bitcast(repeated, ir.VectorType(item_type, self.lanes))
+
+    def first_true(self, truths: Any) -> Any:
+        """Return the first lane that is true, or the number of lanes."""
+        bits = self.builder.bitcast(truths, ir.IntType(self.lanes))
+        return self.builder.zext(self.builder.cttz(bits, ir.IntType(1)(0)), INDEX)
 
     def _address(self, array: Any, offsets: tuple[Any, ...]) -> Any:
         for offset in offsets:
