@@ -44,16 +44,24 @@ def _split_unit(texts: pl.Series) -> tuple[pl.Series, pl.Series]:
     return parts[0], parts[1]
 
 
+def _with_decimal_comma(texts: pl.Series) -> pl.Series:
+    return texts.cast(pl.String).str.replace(",", ".", literal=True).cast(pl.Float64, strict=False)
+
+
 def find_decimal_marks(sample: pl.DataFrame) -> dict[str, str]:
     """Return the decimal mark of each column, where it or the other columns show one."""
-    if not any(cells.str.contains(",", literal=True).any() for cells in sample):
+    if (
+        sample.is_empty()
+        or not pl.concat(sample.get_columns()).str.contains(",", literal=True).any()
+    ):
         return {}
     marks = {}
     for cells in sample:
         figures, _ = _split_unit(cells.str.strip_chars())
+        # The last mark is the decimal one, unless it could be a thousands mark or is repeated.
         telling = figures.filter(~figures.str.contains(_EITHER))
-        last_marks = telling.str.extract(r"^[^.,]*(?:\.[\d.]*(,)|,[\d,]*(\.)|([.,]))[^.,]*$", 0)
-        found = last_marks.str.extract(r"([.,])[^.,]*$").drop_nulls().mode()
+        telling = telling.filter(~telling.str.contains(r"^[^.]*,.*,[^.]*$|^[^,]*\..*\.[^,]*$"))
+        found = telling.str.extract(r"([.,])[^.,]*$").drop_nulls().mode()
         if len(found) == 1:
             marks[cells.name] = found[0]
     if len(shared := set(marks.values())) == 1:
@@ -84,13 +92,15 @@ class Profile:
 
     def add(self, cells: pl.Series, spec: RecordingSpec, declared: bool) -> None:
         """Count a chunk. `declared` text keeps its numbers as texts too."""
-        cells = cells.drop_nulls()
         if not declared:
             plain = cells.cast(pl.Float64, strict=False)
-            self.numbers += int(plain.is_not_nan().sum())
-            if not plain.null_count():
+            if plain.null_count() > cells.null_count():
+                plain = _with_decimal_comma(cells)
+            self.numbers += len(plain) - int(np.isnan(plain.to_numpy()).sum())
+            if plain.null_count() == cells.null_count():
                 return
             cells = cells.filter(plain.is_null())
+        cells = cells.drop_nulls()
         counts = cells.cast(pl.String).str.strip_chars().alias("text").value_counts()
         lower = counts["text"].str.to_lowercase()
         is_missing = lower.is_in(_missing_words(spec))
@@ -172,21 +182,22 @@ class CellReader:
 
     def _read_numbers(self, cells: pl.Series, rows: pl.Series) -> pl.Series:
         decimal = self._decimal()
-        plain = cells.cast(pl.Float64, strict=False)
         if decimal == ",":
-            simple = cells.str.replace(",", ".", literal=True).cast(pl.Float64, strict=False)
-            plain = simple.set(cells.str.contains(".", literal=True).fill_null(False), None)
-        if plain.null_count() > cells.null_count():
-            odd = (plain.is_null() & cells.is_not_null()).arg_true()
-            values = plain.to_numpy(writable=True)
-            texts = cells[odd].str.strip_chars()
-            values[odd.to_numpy()] = self._read_odd(texts, rows[odd], decimal)
+            has_point = cells.str.contains(".", literal=True).fill_null(False)
+            plain = _with_decimal_comma(cells).set(has_point, None)
         else:
-            values = None
+            plain = cells.cast(pl.Float64, strict=False)
         if self._unit != "":
-            bare = (plain.is_finite() & (plain != 0) & ~plain.is_in(self._markers)).arg_true()[:1]
-            self._check_units(pl.Series([""] * len(bare), dtype=pl.String), cells[bare], rows[bare])
-        return plain if values is None else pl.Series(values)
+            values = plain.to_numpy()
+            bare = np.isfinite(values) & ~np.isin(values, [0, *self._markers])
+            if bare.any():
+                self._check_unit("", cells[int(bare.argmax())], rows[int(bare.argmax())])
+        if plain.null_count() == cells.null_count():
+            return plain
+        odd = (plain.is_null() & cells.is_not_null()).arg_true()
+        values = plain.to_numpy(writable=True)
+        values[odd.to_numpy()] = self._read_odd(cells[odd].str.strip_chars(), rows[odd], decimal)
+        return pl.Series(values)
 
     def _read_odd(self, texts: pl.Series, rows: pl.Series, decimal: str | None) -> Floats:
         lower = texts.str.to_lowercase()
@@ -210,27 +221,25 @@ class CellReader:
         for mark, group in ((".", ","), (",", ".")):
             grouped = figures.str.contains(_GROUPS[mark]) & (~either | (decimal == mark))
             figures = figures.str.replace_all(group, "", literal=True).zip_with(grouped, figures)
-        values = figures.str.replace(",", ".", literal=True).cast(pl.Float64, strict=False)
-        values = values.fill_null(texts.cast(pl.Float64, strict=False))
+        values = _with_decimal_comma(figures).fill_null(texts.cast(pl.Float64, strict=False))
         if (junk := values.is_null().arg_true()).len():
             raise UserError(
                 f'{self._where(rows[junk[0]])}: expected a number, got "{texts[junk[0]][:40]}". '
                 "If that means no reading, list it in recording.missing. If the column holds "
                 "text, list the column in recording.text."
             )
-        sized = values != 0
-        self._check_units(
-            units.fill_null("").filter(sized), texts.filter(sized), rows.filter(sized)
-        )
+        # Zero is the same in any unit, and is often written with none.
+        units = units.fill_null("").set(values == 0, None)
+        for first in units.arg_unique():
+            if units[first] is not None:
+                self._check_unit(units[first], texts[first], rows[first])
         return values.to_numpy()
 
-    def _check_units(self, units: pl.Series, texts: pl.Series, rows: pl.Series) -> None:
-        if self._unit is None and len(units):
-            self._unit = units[0]
-        if len(units) and (other := (units != self._unit).arg_true()).len():
+    def _check_unit(self, unit: str, text: str, row: int) -> None:
+        if self._unit not in (None, unit):
             expected = f'numbers in "{self._unit}"' if self._unit else "numbers with no unit"
             raise UserError(
-                f"{self._where(rows[other[0]])}: expected {expected}, as in other rows, got "
-                f'"{texts[other[0]]}". Convert the column to one unit or, if it holds text, '
-                "list it in recording.text."
+                f'{self._where(row)}: expected {expected}, as in other rows, got "{text}". Convert '
+                "the column to one unit or, if it holds text, list it in recording.text."
             )
+        self._unit = unit

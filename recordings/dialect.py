@@ -66,7 +66,7 @@ def _split(lines: list[str], separator: str) -> tuple[list[list[str]], list[int]
     """Return the rows, and the line on which each ends."""
     if separator == " ":
         lines = [" ".join(line.split()) for line in lines]
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    reader = csv.reader([f"{line}\n" for line in lines], delimiter=separator, skipinitialspace=True)
     rows = [([cell.strip() for cell in row], reader.line_num) for row in reader]
     return [row for row, _ in rows], [end for _, end in rows]
 
@@ -85,6 +85,10 @@ def _filled(row: list[str]) -> list[int]:
     return [index for index, cell in enumerate(row) if cell]
 
 
+def _names_time(row: list[str]) -> bool:
+    return any(cell.lower().startswith(("time", "date")) for cell in row)
+
+
 def _find_header(rows: list[list[str]], spec: RecordingSpec) -> tuple[list[str], int]:
     """Return the header, empty if there is none, and the index of the row after it."""
     stated = {name.strip().casefold() for name in spec.time}
@@ -98,7 +102,7 @@ def _find_header(rows: list[list[str]], spec: RecordingSpec) -> tuple[list[str],
     figures = Counter(at for row in body for at, cell in enumerate(row) if _FIGURES.match(cell))
     filled = Counter(at for row in body for at in _filled(row))
     numeric = {at for at in figures if 2 * figures[at] > filled[at]}
-    header, first, best = list[str](), len(rows), (0, 0)
+    header, first, best = list[str](), len(rows), (0, False, 0)
     for index, row in enumerate(rows):
         cells = [cell for at, cell in enumerate(row) if at in numeric and cell]
         named = [c for c in cells if not _FIGURES.match(c) and c.lower() not in _NO_NAME]
@@ -107,8 +111,10 @@ def _find_header(rows: list[list[str]], spec: RecordingSpec) -> tuple[list[str],
             # A title may start with a figure too, but it leaves most of its row empty.
             if 2 * max(best[0], len(_filled(row))) > len(filled):
                 break
-        elif (score := (len(set(row) - {""}), len(named))) > best and (numeric or best[0] < 2):
+        elif (score := (len(set(row) - {""}), _names_time(row), len(named))) > best and (
+            numeric or best[0] < 2
+        ):
             header, after_header, best = row, index + 1, score
     if header and (2 * best[0] > len(filled) or first == len(rows)):
-        return header, after_header
+        return [header[0].removeprefix("# "), *header[1:]], after_header
     return [], first

@@ -77,7 +77,8 @@ class Survey:
             raise UserError(
                 f"{layout.clock.where}: cannot read the time in {tally.examples[UNREADABLE_TIME]}. "
                 'Set recording.time_format, as in time_format = "%d/%m/%Y %H:%M:%S", or name all '
-                'the columns of the time, as in time = ["Date", "Time"].'
+                'the columns of the time, as in time = ["Date", "Time"]. With no dates at all, '
+                "give recording.rate instead."
             )
         self.set_aside += tally.set_aside
         for cause, example in tally.examples.items():

@@ -53,6 +53,8 @@ def find_time_columns(table: Table) -> tuple[str, ...]:
     clocks: list[str] = []
     whole: list[str] = []
     for cells in sample:
+        if cells.cast(pl.String).cast(pl.Float64, strict=False).null_count() == cells.null_count():
+            continue
         texts = [text for text in _as_text([cells]).drop_nulls() if not text.isdigit()]
         matches = [match for match in map(_match, texts) if match]
         if 2 * len(matches) > len(texts):
@@ -95,12 +97,10 @@ def _match(text: str) -> re.Match[str] | None:
 def _as_text(columns: Iterable[pl.Series]) -> pl.Series:
     joined = None
     for cells in columns:
-        text = cells.cast(pl.String).str.strip_chars()
-        if cells.dtype.is_float():
-            text = text.str.strip_suffix(".0")
-        joined = (
-            text if joined is None else joined.str.strip_suffix(" 00:00:00.000000") + " " + text
-        )
+        text = cells.dt.to_string("%T%.f") if cells.dtype == pl.Time else cells.cast(pl.String)
+        text = text.str.strip_suffix(".0") if cells.dtype.is_float() else text.str.strip_chars()
+        # A date from pandas or a spreadsheet comes with a midnight that the next column replaces.
+        joined = text if joined is None else joined.str.replace(r" 00:00[:.0]*$", "") + " " + text
     assert joined is not None
     return joined
 
@@ -172,7 +172,8 @@ class Clock:
             self.has_numeric_dates = any(
                 re.search(rf"(?<![\d/-]){_NUMERIC_DATE}", text) for text in texts[:20]
             )
-            numbers = texts.str.replace(",", ".").cast(pl.Float64, strict=False).drop_nulls()
+            numbers = texts.str.replace(",", ".").cast(pl.Float64, strict=False)
+            numbers = numbers.filter(numbers.is_finite())
             if 2 * len(numbers) > len(texts) and not all(map(_match, texts)):
                 self.unit = self._find_unit(numbers, step_ns)
 
@@ -239,7 +240,7 @@ class Clock:
         if re.search("%[HI]", pattern) and "%M" not in pattern:
             texts, pattern = texts + " 00", pattern + " %M"
         try:
-            times = texts.str.to_datetime(pattern, time_unit="us", strict=False, cache=False)
+            times = texts.str.to_datetime(pattern, time_unit="us", strict=False)
         except pl.exceptions.PolarsError as error:
             reason = str(error).partition("\n")[0]
             raise UserError(f'recording.time_format: cannot use "{pattern}": {reason}') from error

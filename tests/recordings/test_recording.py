@@ -52,6 +52,8 @@ def tiny_chunks(monkeypatch):
         "Logger export,,\nExported,2024-03-14,\n\n" + CLEAN,
         "\ufeffHall 3, north\n\n" + SEMICOLONS,
         "2024 survey\n" + CLEAN,
+        "# logger 7, hall, north\n" + CLEAN,
+        "# " + CLEAN,
         "sep=;\n" + SEMICOLONS.replace("1234", "1.234"),
         SEMICOLONS.replace("12,5", "12,5 °C").replace(",25", ",25 °C"),
     ],

@@ -70,6 +70,13 @@ def test_time_columns_are_found(tmp_path, text):
     assert rows(opened(saved(tmp_path, text))) == [("default", ns("2024-03-13 15:00"), 1)]
 
 
+def test_typed_dates_and_times_of_day_are_joined():
+    moment = datetime(2024, 3, 13, 15, 4, 0, 250_000)
+    for day in (moment.date(), datetime(2024, 3, 13)):
+        frame = pl.DataFrame({"day": [day], "clock": [moment.time()], "x": [1]})
+        assert rows(opened(frame))[0][1] == INSTANT + 250_000_000
+
+
 def test_a_table_with_no_times_asks_for_a_rate():
     with pytest.raises(UserError, match=r"recording\.time.*recording\.rate"):
         opened(pl.DataFrame({"x": [1.5], "T": [20.5]}))
