@@ -33,9 +33,9 @@ def command(
 ) -> None:
     """Draft a pipeline file from a recording, and say what was guessed."""
     from thinwire.recordings.draft import draft_pipeline
+    from thinwire.recordings.writer import check_output
 
-    if output.is_dir() or not output.parent.is_dir():
-        raise UserError(f"{output}: expected a file name in a folder that exists.")
+    check_output(output)
     if output.resolve() in map(Path.resolve, recordings):
         raise UserError(f"{output} is a recording. Give the pipeline file another name with -o.")
     if output.exists() and not force:

@@ -18,6 +18,16 @@ MEMORY_BYTES = 4 << 20
 _FORMULA = r"^\s*[=+\-@]|^[\t\r]"
 
 
+def check_output(path: Path) -> None:
+    """Refuse, before any work is done, a path at which no file can be written."""
+    if path.is_dir():
+        raise UserError(f"{path}: expected a file name, got a folder.")
+    if not path.parent.is_dir():
+        raise UserError(f"{path}: there is no folder {path.parent}. Create it first.")
+    if not os.access(path.parent, os.W_OK):
+        raise UserError(f"{path}: the folder {path.parent} cannot be written to.")
+
+
 class TableWriter:
     """Writes frames of the same columns to one file, which appears only once it is whole.
 
@@ -30,12 +40,7 @@ class TableWriter:
         self._suffix = self.path.suffix.lower()
         if self._suffix not in SUFFIXES:
             raise UserError(f"{path}: expected a name that ends in .parquet, .csv or .jsonl.")
-        if self.path.is_dir():
-            raise UserError(f"{path}: expected a file name, got a folder.")
-        if not self.path.parent.is_dir():
-            raise UserError(f"{path}: there is no folder {self.path.parent}. Create it first.")
-        if not os.access(self.path.parent, os.W_OK):
-            raise UserError(f"{path}: the folder {self.path.parent} cannot be written to.")
+        check_output(self.path)
         self._held: list[pl.DataFrame] = []
         self._held_bytes = 0.0
         self._parts: list[Path] = []
