@@ -5,19 +5,16 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from importlib import import_module
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from thinwire.factoring.source import Estimator, Front, Input, Values, naming_advice
+from thinwire.factoring.source import Estimator, Front, Input, Values, importer_for, naming_advice
 from thinwire.factoring.table import FeatureTable
 from thinwire.operators.blocks import Floats
 from thinwire.operators.errors import UserError, suggest
 from thinwire.operators.output import Label
 
-_LIBRARIES = ("xgboost", "lightgbm", "sklearn")
 _UNSEEN = "\N{REPLACEMENT CHARACTER}unseen"
 
 
@@ -39,7 +36,14 @@ class BoundModel:
         """The mean or mode of each input."""
         self._strict: list[int] = []
         self._filled: list[int] = []
-        self.scores(self.typical[:, None])
+        try:
+            self.scores(self.typical[:, None])
+        except Exception as error:  # Each library has its own.
+            reason = str(error).strip().partition("\n")[0][:200]
+            raise UserError(
+                f"the model's own library fails on a typical row of the data ({reason}). Check "
+                "that it was trained on these features, with the version installed here."
+            ) from error
         self._filled = self._refusing(dict.fromkeys(range(len(inputs)), np.nan))
         self._strict = self._refusing({i: self._stranger(i) for i in self._known})
         numeric = [i for i in range(len(inputs)) if i not in self.categories]
@@ -202,17 +206,6 @@ def bind(
         for name in names
     ]
     return BoundModel(inputs, *importer.read(model, inputs))
-
-
-def importer_for(model: object) -> ModuleType:
-    """Return the module that reads a model, importing no library but the model's own."""
-    packages = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
-    for library in _LIBRARIES:
-        if library in packages:
-            return import_module(f"thinwire.factoring.from_{library}")
-    raise UserError(
-        f"expected a model from XGBoost, LightGBM or scikit-learn, got {type(model).__name__}."
-    )
 
 
 def _find(name: str, table: FeatureTable, underscored: bool) -> str:

@@ -122,6 +122,11 @@ class Forest:
         return largest_rounding_within(thresholds) if self.rules.float32 else thresholds
 
 
+def bitset_members(words: NDArray[Any]) -> Ints:
+    """Return the places of the set bits in 32-bit words, lowest first."""
+    return np.flatnonzero(np.unpackbits(words.astype("<u4").view(np.uint8), bitorder="little"))
+
+
 def largest_rounding_within(limits: Floats) -> Floats:
     """Return for each limit the largest float64 that is at most the limit once made float32."""
     infinity = np.float32(np.inf)

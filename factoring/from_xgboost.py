@@ -1,5 +1,6 @@
 """Reads XGBoost boosters and their scikit-learn wrappers."""
 
+import json
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
@@ -16,6 +17,8 @@ from thinwire.factoring.source import (
     booster_calls,
     naming_advice,
     numbering_front,
+    several_targets,
+    untrained,
 )
 from thinwire.operators.errors import UserError
 from thinwire.operators.output import Label, Link, Output
@@ -48,26 +51,27 @@ def feature_names(model: Any) -> tuple[list[str] | None, int]:
 def read(model: Any, inputs: Sequence[Input]) -> tuple[Front, Estimator]:
     """Read a model that takes `inputs` as they are."""
     booster = _booster(model)
-    document = _document(booster[:1] if booster.num_boosted_rounds() else booster)
+    document = _document(booster)
     stored = _trees_of(document).get("cats", {}).get("enc") or [{}] * len(inputs)
     labels = {}
     for i, kind in enumerate(booster.feature_types or ()):
         if kind == "c" and (found := inputs[i].labels or _labels(stored[i], inputs[i])):
             labels[i] = found
     labels |= {i: given.labels for i, given in enumerate(inputs) if given.labels}
-    return numbering_front(len(inputs), labels), read_estimator(model)
+    return numbering_front(len(inputs), labels), _estimator(model, document, sparse=False)
 
 
 def read_estimator(model: Any, sparse: bool = False) -> Estimator:
     """Read the trees. In `sparse` input, XGBoost takes every zero for missing."""
+    return _estimator(model, _document(_booster(model)), sparse)
+
+
+def _estimator(model: Any, document: Any, sparse: bool) -> Estimator:
     booster = _booster(model)
-    document = _document(booster)
     learner = document["learner"]
     stored = _trees_of(document)
     if int(learner["learner_model_param"].get("num_target", 1)) > 1:
-        raise UserError(
-            "the model predicts several targets, and a pipeline has one. Train a model for each."
-        )
+        raise several_targets()
     objective = learner["objective"]["name"]
     output = _output(model, objective, int(learner["learner_model_param"]["num_class"]))
 
@@ -112,7 +116,7 @@ def _booster(model: Any) -> xgboost.Booster:
     if isinstance(model, xgboost.Booster):
         return model
     if not isinstance(model, xgboost.XGBModel) or not model.__sklearn_is_fitted__():
-        raise UserError(f"expected a trained model, got {type(model).__name__}. Train it first.")
+        raise untrained(model)
     return model.get_booster()
 
 
@@ -121,8 +125,6 @@ def _document(booster: xgboost.Booster) -> Any:
     try:
         return orjson.loads(text)
     except orjson.JSONDecodeError:
-        import json
-
         # XGBoost writes NaN and Infinity, which are not JSON.
         return json.loads(text)
 

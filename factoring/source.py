@@ -5,7 +5,9 @@ Each column depends on one feature, which is what lets a model be split by devic
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from importlib import import_module
+from types import ModuleType
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,7 +15,10 @@ from numpy.typing import NDArray
 
 from thinwire.factoring.forest import Forest
 from thinwire.operators.blocks import Bools, Floats, Ints
+from thinwire.operators.errors import UserError
 from thinwire.operators.output import Label, Output
+
+_LIBRARIES = ("xgboost", "lightgbm", "sklearn")
 
 Values: TypeAlias = list[NDArray[Any]]
 """One array for each input: floats, or objects for text. NaN is missing in both."""
@@ -54,6 +59,12 @@ class Estimator:
     predict: Callable[[Any], Any]
     probabilities: Callable[[Any], Any] | None = None
 
+    def behind(self, steps: Sequence[str]) -> "Estimator":
+        """Return the estimator with the transformers in front of it added to its description."""
+        return replace(
+            self, description=self.description + f", after {', '.join(steps)}" * bool(steps)
+        )
+
 
 @dataclass(frozen=True)
 class Front:
@@ -72,18 +83,36 @@ class Front:
     """Whether the other columns are rising functions of their inputs, rather than the inputs."""
 
 
+def importer_for(model: object) -> ModuleType:
+    """Return the module that reads a model, importing no library but the model's own.
+
+    It has `feature_names(model)`, `read(model, inputs)` and `read_estimator(model, sparse)`.
+    """
+    packages = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
+    for library in _LIBRARIES:
+        if library in packages:
+            return import_module(f"thinwire.factoring.from_{library}")
+    raise UserError(
+        f"expected a model from XGBoost, LightGBM or scikit-learn, got {type(model).__name__}."
+    )
+
+
+def numbered(values: NDArray[Any], labels: Sequence[Label]) -> Floats:
+    """Return each value's place among `labels`, or NaN if it has none."""
+    numbers = {label: number for number, label in enumerate(labels)}
+    return np.array([numbers.get(value, np.nan) for value in values.tolist()], np.float64)
+
+
 def numbering_front(count: int, labels: Mapping[int, Sequence[Label]]) -> Front:
     """Return the front of a booster, which numbers categories and takes others for missing."""
 
     def feed(values: Values) -> Floats:
-        matrix = np.empty((len(values[0]), count))
-        for i, column in enumerate(values):
-            if i in labels:
-                numbers = {label: number for number, label in enumerate(labels[i])}
-                matrix[:, i] = [numbers.get(value, np.nan) for value in column.tolist()]
-            else:
-                matrix[:, i] = column
-        return matrix
+        return np.column_stack(
+            [
+                numbered(column, labels[i]) if i in labels else column
+                for i, column in enumerate(values)
+            ]
+        )
 
     inputs = np.arange(count)
     return Front(feed, np.transpose, inputs, np.isin(inputs, list(labels)), labels)
@@ -110,6 +139,26 @@ def booster_calls(
         return given if given.ndim == 2 else np.column_stack([1 - given, given])
 
     return lambda rows: probabilities(rows).argmax(axis=1), probabilities
+
+
+def class_labels(model: Any) -> tuple[Label, ...]:
+    """Return a scikit-learn classifier's labels as plain values."""
+    labels = tuple(np.array(model.classes_.tolist()).tolist())
+    if len(labels) < 2 or not isinstance(labels[0], Label):
+        raise UserError(f"expected two or more classes that are text or numbers, got {labels[:3]}.")
+    return labels
+
+
+def untrained(model: object) -> UserError:
+    """The refusal of something that holds no trained model."""
+    return UserError(f"expected a trained model, got {type(model).__name__}. Train it first.")
+
+
+def several_targets() -> UserError:
+    """The refusal of a model with more than one target."""
+    return UserError(
+        "the model predicts several targets, and a pipeline has one. Train one for each."
+    )
 
 
 def naming_advice(name: str) -> str:
