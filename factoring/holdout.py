@@ -10,14 +10,14 @@ from math import ceil
 import numpy as np
 
 from thinwire.factoring.table import FeatureTable
-from thinwire.operators.blocks import Ints
+from thinwire.operators.blocks import Bools, Ints
 from thinwire.operators.errors import UserError
 
 TRAINING, VALIDATION, TEST, LEFT_OUT = 0, 1, 2, -1
 HELD_SHARE = 0.15
 WAYS = ("time", "site")
 
-_MAX_CYCLES = 30
+_MAX_CYCLES = 60
 _LEAST_CLASS_SHARE = 0.03
 
 
@@ -120,7 +120,7 @@ def _without_overlap(parts: Ints, times: Ints, span: int) -> Ints:
     return np.where((other >= 0) & (times - times[other] < span), LEFT_OUT, parts)
 
 
-def _is_thin(parts: Ints, classes: Ints, held: tuple[int, ...]) -> np.typing.NDArray[np.bool_]:
+def _is_thin(parts: Ints, classes: Ints, held: tuple[int, ...]) -> Bools:
     totals = np.bincount(classes)
     counts = [np.bincount(classes[parts == p], minlength=len(totals)) for p in (TRAINING, *held)]
     thin = (np.min(counts, axis=0) < _LEAST_CLASS_SHARE * totals) | (counts[0] < totals / 2)

@@ -24,7 +24,9 @@ class Holds:
 
     def __init__(self, channels: Sequence[Channel], chunk_ticks: int) -> None:
         self._rows = np.flatnonzero([channel.hold_ticks > 0 for channel in channels])
-        self._hold_ticks = np.array([channels[row].hold_ticks for row in self._rows], np.int64)
+        self._hold_ticks = np.array([channel.hold_ticks for channel in channels], np.int64)[
+            self._rows
+        ]
         self._chunk_ticks = chunk_ticks
         self.values = np.full(len(self._rows), np.nan)
         self.lapses = np.full(len(self._rows), NEVER)

@@ -62,7 +62,8 @@ class Windows:
     @cached_property
     def sum(self) -> Floats:
         """The sum. Upper and lower bits are added apart, so that it is rounded only once."""
-        return self._sums[0] + self._sums[1] + 0.0
+        total: Floats = self._sums[0] + self._sums[1] + 0.0
+        return total
 
     @cached_property
     def mean(self) -> Floats:
@@ -130,7 +131,7 @@ class Windows:
     def median(self) -> Floats:
         """The median."""
         if self._length * len(self._starts) > _SORT_LIMIT * self._series.shape[1]:
-            return np.array([self._sliding_median(row.tolist()) for row in self._series]) + 0.0
+            return np.array([self._sliding_median((row + 0.0).tolist()) for row in self._series])
         return self._each(lambda windows, _: median_of(windows))
 
     def band(self, low_hz: float, high_hz: float) -> Floats:
@@ -150,7 +151,8 @@ class Windows:
 
     def samples(self, rows: Ints, positions: Ints) -> Floats:
         """One value of each window, for each pair of a channel and a position."""
-        return self._series.take((rows * self._series.shape[1] + positions)[:, None] + self._starts)
+        places: Ints = (rows * self._series.shape[1] + positions)[:, None] + self._starts
+        return self._series.take(places)
 
     @cached_property
     def _panes(self) -> Panes:

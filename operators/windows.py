@@ -190,9 +190,9 @@ def _scatter(source: Floats, taken: Ints, result: Floats, places: Ints) -> None:
 
 
 def _any_value(values: Floats) -> Bools:
-    if len(values) and not (missing := np.isnan(values[0])).any():
-        return ~missing
-    return ~np.isnan(values).all(axis=0)
+    if len(values) and not np.isnan(values[0]).any():
+        return np.ones(values.shape[1], bool)
+    return np.asarray(~np.isnan(values).all(axis=0))
 
 
 def _statistic(windows: Windows, group: _Group) -> Floats:

@@ -25,7 +25,7 @@ def test_parts_are_interleaved_blocks_of_70_15_and_15_percent():
     assert [len(part) for part in parts] == [8400, 1800, 1800]
     assert len(np.unique(np.concatenate(parts))) == 12_000
     for part in parts:
-        assert 10 < np.count_nonzero(np.diff(part) > 1) <= 60
+        assert 10 < np.count_nonzero(np.diff(part) > 1) <= len(part) / 25
         assert part.min() < 1000
         assert part.max() > 11_000
 

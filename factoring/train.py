@@ -1,0 +1,52 @@
+"""From recordings to a scored bundle."""
+
+from collections.abc import Callable
+from pkgutil import resolve_name
+from typing import Any
+
+from thinwire.bundle.bundle import Bundle
+from thinwire.bundle.pipeline import PipelineLike
+from thinwire.factoring.training_scores import training_report
+from thinwire.factoring.training_task import prepare_task
+from thinwire.operators.errors import UserError, suggest
+from thinwire.recordings.recording import RecordingsLike
+
+KINDS = {
+    "xgboost": "train_xgboost:train_xgboost",
+    "forest": "train_sklearn:train_forest",
+    "tree": "train_sklearn:train_tree",
+    "linear": "train_sklearn:train_linear",
+}
+"""For each kind of model, the function in this package that turns a `Task` into a bundle.
+
+It is imported only when used. Its bundle's classes are the task's, in order.
+"""
+
+
+def train(
+    pipeline: PipelineLike,
+    recordings: RecordingsLike,
+    *,
+    model: str = "xgboost",
+    test: RecordingsLike | None = None,
+    holdout: str = "time",
+    predict: str | None = None,
+    seed: int = 0,
+    **settings: Any,
+) -> Bundle:
+    """Train a model and split it. Its scores are in `bundle.cloud.report["training"]`.
+
+    Rows are held out in blocks of "time" or by "site"; `test` replaces the test part. `predict`
+    is "classes" or "number", and by default follows the target. `settings` go to the kind.
+    """
+    if model not in KINDS:
+        raise UserError(
+            f'--model: expected one of {", ".join(KINDS)}, got "{model}".{suggest(model, KINDS)}'
+        )
+    fit: Callable[..., Bundle] = resolve_name(f"thinwire.factoring.{KINDS[model]}")
+    task = prepare_task(
+        pipeline, recordings, test=test, holdout=holdout, predict=predict, seed=seed
+    )
+    bundle = fit(task, **settings)
+    bundle.cloud.report["training"] = {"model": model} | training_report(task, bundle)
+    return bundle

@@ -1,0 +1,63 @@
+"""The rows that a library's model learns from, and its way back into a bundle."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from thinwire.bundle.bundle import Bundle
+from thinwire.factoring.split import split_table
+from thinwire.factoring.table import FeatureTable
+from thinwire.factoring.training_task import Task
+from thinwire.operators.blocks import Ints
+
+MAX_VALUES = 40_000_000
+MAX_ROWS = 400_000
+REPEATED_BELOW_ROWS = 50_000
+
+
+@dataclass(frozen=True, slots=True)
+class Examples:
+    """(rows, features) values, and the answer for each row."""
+
+    values: NDArray[np.float32]
+    answers: NDArray[Any]
+
+
+def examples(task: Task, table: FeatureTable, *, silence: bool = True) -> Examples:
+    """Return a table's rows, evenly thinned if they are very many.
+
+    With `silence`, a device is blanked in every other row. A small table gives each row both
+    ways, so that none of it is lost.
+    """
+    answers = task.answers(table)
+    rows = _thinned(task, answers, min(MAX_ROWS, max(MAX_VALUES // len(table.values), 1000)))
+    owners = np.array([table.owners[name] or "" for name in table.values])
+    devices = np.unique(owners[owners != ""])
+    silence = silence and len(devices) > 1
+    if silence and len(rows) < REPEATED_BELOW_ROWS:
+        rows = rows.repeat(2)
+    values = task.matrix(table.take(rows))
+    if silence:
+        silent = np.random.default_rng(task.seed).choice(devices, len(rows) // 2)
+        for device in devices:
+            values[np.ix_(2 * np.flatnonzero(silent == device) + 1, owners == device)] = np.nan
+    return Examples(values, answers[rows])
+
+
+def split_trained(task: Task, model: object) -> Bundle:
+    """Split a model that was fitted to `examples`. Coding tables come from the training rows."""
+    table = task.training
+    names = list(table.values)
+    return split_table(
+        table, model, classes=task.classes, feature_names=names, categories=table.categories
+    )
+
+
+def _thinned(task: Task, answers: NDArray[Any], most: int) -> Ints:
+    every = -(-len(answers) // most)
+    if task.classes is None:
+        return np.arange(0, len(answers), every)
+    by_class = [np.flatnonzero(answers == label)[::every] for label in range(len(task.classes))]
+    return np.sort(np.concatenate(by_class))

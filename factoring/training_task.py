@@ -1,0 +1,154 @@
+"""What every kind of model is trained on: three tables, and what is to be predicted."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from thinwire.bundle.pipeline import Pipeline, PipelineLike, load_pipeline
+from thinwire.factoring.holdout import hold_out
+from thinwire.factoring.table import FeatureTable, feature_table, is_whole
+from thinwire.operators.blocks import Bools, Ints
+from thinwire.operators.errors import UserError, suggest
+from thinwire.operators.output import Label
+from thinwire.recordings.recording import RecordingsLike, open_recording
+
+GOALS = ("classes", "number")
+MAX_CLASSES = 256
+MAX_GUESSED_CLASSES = 20
+
+
+@dataclass(frozen=True)
+class Task:
+    """Rows that have both a target and a reading, in three parts."""
+
+    training: FeatureTable
+    validation: FeatureTable
+    test: FeatureTable
+    classes: tuple[Label, ...] | None
+    """The labels in the training rows. None when a number is predicted."""
+    holdout: str
+    left_out: dict[str, int]
+    """Rows in no part, by cause."""
+    seed: int = 0
+
+    def answers(self, table: FeatureTable) -> NDArray[Any]:
+        """Return each row's number, or its index in `classes`, or -1 if it is not one of them."""
+        assert table.target is not None
+        if self.classes is None:
+            return table.target
+        labels, index = _labels(table)
+        known = {label: place for place, label in enumerate(self.classes)}
+        return np.array([known.get(label, -1) for label in labels], np.int64)[index]
+
+    def matrix(self, table: FeatureTable) -> NDArray[np.float32]:
+        """Return the (rows, features) of a table, with infinities made finite."""
+        matrix = np.empty((len(table), len(table.values)), np.float32, order="F")
+        edge = 1e30
+        for column, values in zip(matrix.T, table.values.values(), strict=True):
+            np.clip(values, -edge, edge, out=column, casting="same_kind")
+        return matrix
+
+
+def prepare_task(
+    pipeline: PipelineLike,
+    recordings: RecordingsLike,
+    *,
+    test: RecordingsLike | None = None,
+    holdout: str = "time",
+    predict: str | None = None,
+    seed: int = 0,
+) -> Task:
+    """Compute the features, hold rows out, and learn any normalisation from the rest."""
+    pipeline = load_pipeline(pipeline)
+    if pipeline.recording.target is None:
+        raise UserError(
+            f"{pipeline.origin}: recording.target: missing. Name the column to predict, "
+            'as in target = "activity".'
+        )
+    table = feature_table(pipeline, recordings, learn=False)
+    if not any(table.owners.values()):
+        raise UserError(f"{pipeline.origin}: no device computes a feature. List some in [window].")
+    left_out = dict.fromkeys(("no_target", "no_reading"), 0)
+    rows = _usable_rows(table, recordings, left_out)
+    labelled = table.take(rows)
+    has_classes = _has_classes(labelled, predict)
+    classes = _labels(labelled)[1] if has_classes else None
+    parts = hold_out(table, rows, classes, by=holdout, with_test=test is None, seed=seed)
+
+    table = table.normalised(parts.training)
+    training, tested = table.take(parts.training), table.take(parts.test)
+    if test is not None:
+        tested = feature_table(pipeline, test, like=table)
+        tested = tested.take(_usable_rows(tested, test, left_out))
+    names = tuple(_labels(training)[0]) if has_classes else None
+    if names is not None and len(names) < 2:
+        raise UserError(
+            f'the target "{pipeline.recording.target}" is "{names[0]}" in every training row, so '
+            "there is nothing to learn. Record the other cases too."
+        )
+    left_out["overlapping"] = parts.overlapping
+    task = Task(training, table.take(parts.validation), tested, names, holdout, left_out, seed)
+    if names and (task.answers(task.validation) < 0).all():
+        raise UserError(
+            "no class of the validation rows is among the training rows. Use --holdout time, or "
+            "record each class for longer and at more sites."
+        )
+    return task
+
+
+def _usable_rows(table: FeatureTable, source: RecordingsLike, left_out: dict[str, int]) -> Ints:
+    if table.target is None:
+        raise _no_target_column(table.pipeline, source)
+    has_target = np.isfinite(table.target)
+    has_reading: Bools = np.logical_or.reduce(list(table.present.values()))
+    left_out["no_target"] += int((~has_target).sum())
+    left_out["no_reading"] += int((has_target & ~has_reading).sum())
+    rows = np.flatnonzero(has_target & has_reading)
+    if not len(rows):
+        target = table.pipeline.recording.target
+        raise UserError(
+            f'no tick has both a reading and a value of "{target}". If the target is recorded '
+            f'less often than the channels, give it a hold under [channels."{target}"].'
+        )
+    return rows
+
+
+def _no_target_column(pipeline: Pipeline, source: RecordingsLike) -> UserError:
+    target = str(pipeline.recording.target)
+    with open_recording(source, pipeline.recording, pipeline.step_ns) as recording:
+        hint = suggest(target, recording.columns)
+    return UserError(
+        f'{pipeline.origin}: recording.target: the recording has no column "{target}".{hint}'
+    )
+
+
+def _has_classes(table: FeatureTable, predict: str | None) -> bool:
+    assert table.target is not None
+    target, is_text = table.pipeline.recording.target, table.target_categories is not None
+    count = len(np.unique(table.target))
+    if predict is None:
+        has_classes = is_text or (count <= MAX_GUESSED_CLASSES and is_whole(table.target))
+    elif predict in GOALS:
+        has_classes = predict == "classes"
+    else:
+        raise UserError(f'predict: expected {" or ".join(GOALS)}, got "{predict}".')
+    if is_text and not has_classes:
+        raise UserError(f'the target "{target}" holds text, so it cannot be predicted as a number.')
+    if has_classes and count > MAX_CLASSES:
+        raise UserError(
+            f'the target "{target}" has {count:,} different values; expected at most {MAX_CLASSES} '
+            "classes. Check that it is the right column."
+        )
+    return has_classes
+
+
+def _labels(table: FeatureTable) -> tuple[list[Label], Ints]:
+    """Return the distinct targets as a user spells them, and each row's index among them."""
+    assert table.target is not None
+    values, index = np.unique(table.target, return_inverse=True)
+    if table.target_categories is not None:
+        names = [*table.target_categories, ""]
+        return [names[int(value)] for value in values], index
+    return (values.astype(np.int64) if is_whole(values) else values).tolist(), index
