@@ -43,7 +43,7 @@ def compare(
             lambda codes=codes: list(map(head.scores, codes)),
             rounds=3,
         )
-        label = f"{name}, {count:,} rows ({ours / len(rows) * 1e6:.2f} us a row)"
+        label = f"{name}, {count:,} at a time ({ours / len(rows) * 1e6:.2f} us a row)"
         yield Figure(label, theirs / ours, "times as fast", at_least=target)
 
 

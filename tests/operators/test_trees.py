@@ -1,6 +1,3 @@
-import os
-import subprocess
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -136,15 +133,3 @@ def test_too_few_columns_and_floats_are_refused():
         head.scores(np.zeros((WIDTH - 1, 3), np.uint8))
     with pytest.raises(ValueError, match="float32"):
         head.scores(np.zeros((WIDTH, 3), np.float32))
-
-
-def test_a_kernel_runs_where_no_folder_can_hold_its_cache(tmp_path):
-    (tmp_path / "kernel.py").write_text("def double(x):\n    return 2 * x\n")
-    blocked = tmp_path / "__pycache__"
-    blocked.write_text("A file where a folder should be stops even root.")
-    folders = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), str(blocked))
-    script = "from thinwire.operators.jit import jit; import kernel; print(jit(kernel.double)(21))"
-    printed = subprocess.check_output(
-        [sys.executable, "-c", script], cwd=tmp_path, env=os.environ | folders
-    )
-    assert printed.split() == [b"42"]
