@@ -8,7 +8,7 @@ import numpy as np
 def total(count):
     if count < 0:
         raise ValueError("negative")
-    return np.ones(count).sum()
+    return len(np.empty(count))
 """
 SCRIPT = """
 import sys, kernel
@@ -29,12 +29,12 @@ def run_kernel(folder, cache):
 
 def test_a_cached_kernel_runs_without_loading_the_compiler(tmp_path):
     (tmp_path / "kernel.py").write_text(KERNEL)
-    assert run_kernel(tmp_path, tmp_path / "cache") == ["negative", "21.0", "True"]
-    assert run_kernel(tmp_path, tmp_path / "cache") == ["negative", "21.0", "False"]
+    assert run_kernel(tmp_path, tmp_path / "cache") == ["negative", "21", "True"]
+    assert run_kernel(tmp_path, tmp_path / "cache") == ["negative", "21", "False"]
 
 
 def test_a_kernel_runs_where_no_folder_can_hold_its_cache(tmp_path):
     (tmp_path / "kernel.py").write_text(KERNEL)
     blocked = tmp_path / "__pycache__"
     blocked.write_text("A file where a folder should be stops even root.")
-    assert run_kernel(tmp_path, blocked)[:2] == ["negative", "21.0"]
+    assert run_kernel(tmp_path, blocked)[:2] == ["negative", "21"]
