@@ -13,7 +13,7 @@ from polars.io.plugins import register_io_source
 from thinwire.operators.errors import UserError
 
 SUFFIXES = (".parquet", ".csv", ".jsonl", ".ndjson")
-MEMORY_BYTES = 4 << 20
+MEMORY_BYTES = 2 << 20
 
 _FORMULA = r"^\s*[=+\-@]|^[\t\r]"
 
