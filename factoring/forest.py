@@ -52,8 +52,6 @@ class Forest:
     def __init__(
         self, trees: Sequence[Tree], base: NDArray[Any], rules: Rules, divisor: float = 1.0
     ) -> None:
-        if not trees:
-            raise UserError("the model has no trees. Train it for at least one round.")
         self.rules, self.divisor = rules, divisor
         self.outputs = np.array([tree.output for tree in trees], np.int64)
         sizes = np.array([len(tree.left) for tree in trees])

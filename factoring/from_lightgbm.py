@@ -51,6 +51,8 @@ def read_estimator(model: Any, sparse: bool = False) -> Estimator:
     """Read the trees, up to the best round if training stopped early. Sparse input is the same."""
     booster = _booster(model)
     header, *blocks = booster.model_to_string().partition("\nend of trees")[0].split("\nTree=")
+    if not blocks:
+        raise untrained(model)
     settings = _pairs(header)
     outputs = int(settings["num_tree_per_iteration"])
     trees = [_tree(_pairs(block), t % outputs) for t, block in enumerate(blocks)]

@@ -72,6 +72,8 @@ def _estimator(model: Any, document: Any, sparse: bool) -> Estimator:
     stored = _trees_of(document)
     if int(learner["learner_model_param"].get("num_target", 1)) > 1:
         raise several_targets()
+    if not stored["trees"]:
+        raise untrained(model)
     objective = learner["objective"]["name"]
     output = _output(model, objective, int(learner["learner_model_param"]["num_class"]))
 
@@ -199,10 +201,13 @@ def _tree(stored: Any, output: int, weight: float, blank: tuple[float, float]) -
 
 
 def _base_margin(document: Any) -> Any:
-    """Ask a copy without trees, since `base_score` means something else for each objective."""
+    """Ask a copy with one tree of zeros, since what `base_score` means varies by objective."""
     stored = _trees_of(document)
-    stored |= {"trees": [], "tree_info": [], "iteration_indptr": [0]}
-    stored["gbtree_model_param"]["num_trees"] = "0"
+    first = stored["trees"][0]
+    for key in first.keys() & {"split_conditions", "base_weights", "leaf_weights"}:
+        first[key] = [0.0] * len(first[key])
+    stored |= {"trees": [first], "tree_info": [0], "iteration_indptr": [0, 1]}
+    stored["gbtree_model_param"]["num_trees"] = "1"
     learner = document["learner"]
     learner["gradient_booster"] = {"name": "gbtree", "model": stored}
     bare = xgboost.Booster(model_file=bytearray(orjson.dumps(document)))
