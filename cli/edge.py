@@ -43,8 +43,8 @@ def command(
     from thinwire.flows.dry_run import dry_run as look_at
     from thinwire.flows.running import stopping_on_signals
 
-    named = jobs.sites_of(site, sites) or (["any"] if dry_run else [])
-    if not named:
+    named = jobs.sites_of(site, sites)
+    if not named and not dry_run:
         raise UserError("--site: missing. Name this installation, as in --site home.")
     reading: dict[str, Any] = {"sites": named, "nodes": node, "source": source, "mapping": mapping}
     with stopping_on_signals() as stop:

@@ -39,6 +39,7 @@ class Device:
                 pipeline.max_ahead_ns,
                 frame_ticks * hop_ticks,
                 held,
+                1 + max(it.median_ticks + it.interpolate_ticks for it in part.channels),
             )
         )
         self._unheard = {self._names.index(name) for name in needed_channels(part.features)}

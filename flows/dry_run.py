@@ -14,7 +14,7 @@ from thinwire.edge.host import Recorded
 from thinwire.edge.payloads import Reading
 from thinwire.edge.preview import Preview
 from thinwire.flows.arrivals import Arrivals, ArrivalSource
-from thinwire.flows.inputs import SourceLike, open_input
+from thinwire.flows.inputs import ANY_SITE, SourceLike, open_input
 from thinwire.flows.running import run_flow
 from thinwire.flows.sinks import CallSink
 from thinwire.operators.errors import BadData
@@ -24,7 +24,7 @@ from thinwire.operators.features import needed_channels
 def dry_run(
     bundle: BundleLike,
     *,
-    sites: Sequence[str],
+    sites: Sequence[str] = (),
     nodes: Sequence[str],
     source: SourceLike,
     mapping: str | PathLike[str] | None = None,
@@ -40,7 +40,10 @@ def dry_run(
     channels = [channel for part in parts for channel in part.channels]
     preview = Preview(channels, {it for part in parts for it in needed_channels(part.features)})
     ended = threading.Event()
-    with open_input(bundle, sites, nodes, source, mapping, np.inf) as (readings, parser):
+    with open_input(bundle, sites or ANY_SITE, nodes, source, mapping, np.inf) as (
+        readings,
+        parser,
+    ):
 
         def look(arrivals: Arrivals) -> None:
             for item in arrivals.items:

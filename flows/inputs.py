@@ -13,7 +13,7 @@ from urllib.parse import unquote
 from bytewax.inputs import Source
 
 from thinwire.bundle.bundle import Bundle, Part
-from thinwire.edge.mapping import load_mapping
+from thinwire.edge.mapping import covers, load_mapping
 from thinwire.edge.mqtt import MqttBroker
 from thinwire.edge.payloads import Parser
 from thinwire.edge.sources import LinesSource, MqttSource
@@ -21,6 +21,8 @@ from thinwire.edge.topics import escape
 from thinwire.operators.errors import UserError
 
 LOCAL_PREFIX = "THINWIRE_LOCAL_MQTT"
+ANY_SITE = ("*",)
+"""Stands for the sites of a dry run that was given none."""
 
 SourceLike: TypeAlias = str | PathLike[str] | Source[Any] | None
 
@@ -52,6 +54,11 @@ def open_input(
     if mapping is not None:
         every = [channel for part in bundle.parts.values() for channel in part.channels]
         rules = load_mapping(Path(mapping), every)
+        if rules.sites and sites != ANY_SITE and not set(rules.sites) & set(sites):
+            raise UserError(
+                f"{mapping}: its sensors are at {', '.join(rules.sites[:10])}, and --site names "
+                "none of those."
+            )
     parser = Parser(channels, bundle.pipeline.recording, rules)
 
     with ExitStack() as stack:
@@ -73,7 +80,8 @@ def open_input(
 def _subscription(url: str, mapped: Sequence[str]) -> MqttSource:
     scheme, _, rest = url.partition("://")
     address, _, topic = rest.partition("/")
-    filters = [unquote(topic)] if topic else list(mapped)
+    filters = list(dict.fromkeys([unquote(topic), *mapped] if topic else mapped))
+    filters = [it for it in filters if not any(wide != it and covers(wide, it) for wide in filters)]
     if not filters:
         raise UserError(
             f"--source: expected topics to read, as in {scheme}://{address}/sensors/#, "
@@ -102,6 +110,8 @@ def _recording(
     channels = channels_in(recording, parts)
 
     def blocks() -> Iterator[Any]:
+        if sites == ANY_SITE:
+            return recording.blocks(channels)
         if pipeline.recording.site:
             return for_sites(recording.blocks(channels), sites)
         return (replace(it, site=site) for site in sites for it in recording.blocks(channels))

@@ -92,7 +92,7 @@ class Outputs:
         for evidence, length in zip(
             predictions.evidence, predictions.lengths.tolist(), strict=True
         ):
-            missing, assumed, _ = account(self._bundle.devices, evidence)
+            missing, assumed = account(self._bundle.devices, evidence)
             counts["predictions_with_missing"] += length * bool(missing)
             counts["predictions_with_assumed"] += length * bool(assumed)
 

@@ -22,6 +22,7 @@ class Predictions:
 
     sites: list[str]
     evidence: list[bytes]
+    revisions: Ints
     lengths: Ints
     times_ns: Ints
     outcome: Outcome
@@ -43,7 +44,10 @@ def predict(bundle: Bundle, batch: list[list[Joined]]) -> Iterator[Predictions]:
             ticks, stacked = stack(block)
             yield Predictions(
                 [it.site for it in block],
-                [it.evidence for it in block],
+                evidence := [it.evidence for it in block],
+                np.array(
+                    [it.weight or sum(known) for it, known in zip(block, evidence, strict=True)]
+                ),
                 np.array([it.stop - it.start for it in block]),
                 ticks * pipeline.hop_ns + pipeline.features.horizon_ns,
                 bundle.predict(stacked, ticks),
@@ -52,21 +56,18 @@ def predict(bundle: Bundle, batch: list[list[Joined]]) -> Iterator[Predictions]:
 
 
 @lru_cache(maxsize=4096)
-def account(devices: tuple[str, ...], evidence: bytes) -> tuple[list[str], list[str], int]:
-    """Return the devices that were missing, those that were assumed, and the revision.
-
-    The revision is the evidence added up. More evidence therefore always outranks less,
-    whichever process emits it and however often.
-    """
+def account(devices: tuple[str, ...], evidence: bytes) -> tuple[list[str], list[str]]:
+    """Return the devices that were missing, and those that were assumed."""
     known = list(zip(devices, evidence, strict=True))
     missing = [device for device, it in known if it in _LACKED]
-    return missing, [device for device, it in known if it == Evidence.ASSUMED], sum(evidence)
+    return missing, [device for device, it in known if it == Evidence.ASSUMED]
 
 
 def empty_table(bundle: Bundle) -> pl.DataFrame:
     """Return the columns of `bundle`'s predictions, with no rows."""
-    silent = [silent_run(node.silence, len(node.devices)).between(0, 1) for node in bundle.inputs]
-    return to_table(bundle, next(predict(bundle, [[Joined("", 0, 1, silent)]]))).clear()
+    silence = np.concatenate([node.silence for node in bundle.inputs] * bundle.cloud.look_back)
+    nothing = Joined("", 0, 1, [silent_run(silence, len(bundle.devices))])
+    return to_table(bundle, next(predict(bundle, [[nothing]]))).clear()
 
 
 def to_table(bundle: Bundle, predictions: Predictions) -> pl.DataFrame:
@@ -76,7 +77,7 @@ def to_table(bundle: Bundle, predictions: Predictions) -> pl.DataFrame:
     kinds = {evidence: index for index, evidence in enumerate(dict.fromkeys(predictions.evidence))}
     accounts = pl.DataFrame(
         [account(bundle.devices, evidence) for evidence in kinds],
-        {"missing": pl.List(pl.String), "assumed": pl.List(pl.String), "revision": pl.Int64},
+        {"missing": pl.List(pl.String), "assumed": pl.List(pl.String)},
         orient="row",
     )
     columns = {
@@ -90,4 +91,5 @@ def to_table(bundle: Bundle, predictions: Predictions) -> pl.DataFrame:
         names = [f"p_{label}" for label in output.classes or ()]
         columns |= dict(zip(names, outcome.probabilities, strict=True))
     kind = np.array([kinds[evidence] for evidence in predictions.evidence])
-    return pl.DataFrame(columns).hstack(accounts[kind[stretch]])
+    revision = pl.Series("revision", predictions.revisions[stretch])
+    return pl.DataFrame(columns).hstack([*accounts[kind[stretch]], revision])

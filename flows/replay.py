@@ -81,11 +81,13 @@ def replay(
         recorded = op.input("readings", flow, RecordingSource("replay", blocks, pipeline, speed))
         frames = op.flat_map("frames", recorded, devices.frames)
         if mqtt is None or kafka is None:
-            _predict(op.map("deliver", frames, _delivery), bundle, finals, tally)
+            predict_finite(op.map("deliver", frames, _delivery), bundle, finals, tally)
         else:
             from thinwire.flows.round_trip import through_brokers
 
-            _predict(through_brokers(frames, bundle, mqtt, kafka, tally), bundle, finals, tally)
+            predict_finite(
+                through_brokers(frames, bundle, mqtt, kafka, tally), bundle, finals, tally
+            )
         for cause, count in recording.statistics().set_aside.items():
             tally.aside[cause, "recording"] += count
         return _conclude(finals, writer, links, tally, began_s)
@@ -107,7 +109,7 @@ def recompute(
     links, writer = Links(bundle), None if output is None else TableWriter(output)
     with Finals(bundle) as finals:
         frames, finals.times_ns = stored_frames(bundle, kafka, since, until, links, tally)
-        _predict(frames, bundle, finals, tally)
+        predict_finite(frames, bundle, finals, tally)
         return _conclude(finals, writer, links, tally, began_s)
 
 
@@ -153,7 +155,7 @@ def _delivery(frames: Frames) -> Delivery:
     return Delivery(frames.site, [(frames.node, payload) for payload in frames.payloads])
 
 
-def _predict(frames: Stream[Any], bundle: Bundle, finals: Finals, tally: Tally) -> None:
+def predict_finite(frames: Stream[Any], bundle: Bundle, finals: Finals, tally: Tally) -> None:
     """Add the cloud's steps to a flow of finite frames, and run it."""
     with ExitStack() as stack:
 

@@ -58,6 +58,8 @@ class Patience:
     frame_steps: int = 1
     held: frozenset[int] = frozenset()
     """The channels that keep their values."""
+    look_ahead_ticks: int = 1
+    """How many later ticks a tick's value can depend on."""
 
 
 class Intake:
@@ -249,6 +251,10 @@ class Intake:
         if self._patience.held and self._kept_wall_time():
             # A reading up to half a step into the next tick would still fill an empty one.
             by_clock = max(by_clock, to_ticks(overdue_ns - step_ns // 2, step_ns))
+        elif self._kept_wall_time():
+            # The readings have stopped. Close the empty ticks that the last ones wait for.
+            stopped = to_ticks(overdue_ns - self._tolerance_ns, step_ns)
+            by_clock = max(by_clock, min(stopped, after_newest + self._patience.look_ahead_ticks))
         if not self._channel_times:
             return by_clock
         return max(by_clock, to_ticks(min(self._channel_times.values()), step_ns))

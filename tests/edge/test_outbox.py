@@ -1,0 +1,157 @@
+"""The outbox and its uplink, against a real broker with the test as the far end."""
+
+import sqlite3
+import time
+from contextlib import ExitStack, closing
+
+import pytest
+
+from tests import sensors
+from tests.waiting import wait_until
+from thinwire.edge.host import Host
+from thinwire.edge.mqtt import MqttBroker, MqttConnection
+from thinwire.edge.outbox import Outbox
+from thinwire.edge.payloads import Parser
+from thinwire.edge.receipts import Receipts
+from thinwire.edge.store import Store
+from thinwire.edge.tally import Tally
+from thinwire.edge.topics import Topics, escape, sender_of
+from thinwire.edge.uplink import Uplink
+from thinwire.flows.arrivals import Arrivals
+from thinwire.flows.running import read_clocks
+from thinwire.flows.station import Station
+from thinwire.operators.errors import BadData, UserError
+from thinwire.operators.frames import frame_id
+
+
+class Ends:
+    """An outbox on disk, and a far end that confirms only what the test tells it to."""
+
+    def __init__(self, stack, mosquitto, name, folder):
+        self._stack, self._path = stack, folder / "outbox.db"
+        self._broker, self.topic = MqttBroker.from_url(mosquitto.url), f"{name}/s/a"
+        self.received, self.tally, self.store = [], Tally(), None
+        self._far = MqttConnection(
+            self._broker,
+            subscriptions=[self.topic],
+            on_message=lambda topic, payload, retained: self.received.append(payload),
+        )
+        assert stack.enter_context(self._far).wait_connected(10)
+
+    def open(self, limit_bytes=10**8):
+        if self.store:
+            self.store.close()
+        self.store = self._stack.enter_context(closing(Store(self._path)))
+        self.outbox = Outbox(self.store, limit_bytes, self.tally)
+        return self
+
+    def connect(self):
+        settings = {"receipts_s": 60, "keepalive_s": 60}
+        self.uplink = Uplink(self._broker, [self.topic], self.outbox, self.tally, **settings)
+        assert self._stack.enter_context(closing(self.uplink)).connection.wait_connected(10)
+        return self
+
+    def add(self, numbers):
+        frames = self.outbox.add(self.topic, [b"frame %d" % number for number in numbers])
+        with self.outbox.saving():
+            return frames
+
+    def confirm(self, payloads):
+        receipts = Receipts(0)
+        receipts.add(self.topic, map(frame_id, payloads), 0)
+        receipts.publish(self._far, 0, time.time())
+
+    def pump_until(self, condition, later_s=0):
+        wait_until(lambda: self.uplink.send((), time.monotonic() + later_s) or condition(), 60)
+
+
+@pytest.fixture
+def ends(mosquitto, pipeline_name, tmp_path):
+    with ExitStack() as stack:
+        yield Ends(stack, mosquitto, pipeline_name, tmp_path).open()
+
+
+def test_70_000_frames_outlast_a_restart_and_past_the_limit_the_oldest_go(ends, caplog):
+    ends.add(range(100_000, 170_000))
+    size = ends.outbox.size
+    assert (ends.open(size).outbox.frames, ends.outbox.size) == (70_000, size)
+    ends.add(range(170_000, 170_500))
+    assert ends.tally.by_cause() == {"outbox full": 500}
+    assert len(caplog.records) == 1
+
+    confirmed = 0
+    ends.open(size).connect()
+    while ends.outbox.frames:
+        ends.uplink.send((), time.monotonic())
+        ends.confirm(batch := ends.received[confirmed:])
+        confirmed += len(batch)
+        time.sleep(0.0005)
+    assert ends.received == [b"frame %d" % number for number in range(100_500, 170_500)]
+
+
+def test_a_fresh_frame_overtakes_a_backlog(ends):
+    ends.add(range(5000))
+    ends.connect().uplink.send((), time.monotonic())
+    ends.uplink.send(ends.add([-1]), time.monotonic())
+    ends.pump_until(lambda: b"frame -1" in ends.received)
+    assert len(ends.received) < 300
+
+
+def test_only_the_frame_without_a_receipt_is_sent_again(ends):
+    ends.add(range(3))
+    ends.connect().pump_until(lambda: len(ends.received) == 3)
+    ends.confirm([b"frame 0", b"frame 2"])
+    ends.pump_until(lambda: ends.outbox.frames == 1)
+    ends.pump_until(lambda: len(ends.received) == 4, later_s=200)
+    assert ends.received[3] == b"frame 1"
+
+
+def test_receipts_from_before_a_wipe_delete_no_new_frame(ends):
+    ends.add(range(10, 20))
+    ends.connect().pump_until(lambda: len(ends.received) == 10)
+    ends.confirm([b"frame %d" % number for number in range(11)])
+    ends.pump_until(lambda: ends.outbox.frames < 10)
+    assert [it.payload for it in ends.outbox.after(0, 99)] == ends.received[1:]
+
+
+def test_a_full_disk_is_survived_and_loses_nothing(ends, pipeline_name):
+    bundle, rows = sensors.bundle(pipeline_name, kind="linear"), sensors.rows(sites=1, ticks=5000)
+    host = Host(bundle, ["a"], ends.store, ends.tally)
+    parser = Parser(bundle.parts["a"].channels, bundle.pipeline.recording, None)
+    uplink = ends.connect().uplink
+    station = Station(host, ["s"], parser, ends.store, ends.outbox, uplink, None, ends.tally)
+    ends.store.db.execute("PRAGMA max_page_count = 1")
+    readings = [it | {"site": "s"} for it in sensors.messages(rows, "a")]
+    fresh = station.make_frames(Arrivals(read_clocks(), readings, {}, ended=True))
+    assert "disk is full" in ends.tally.problems["disk"]
+    station.send(fresh)
+    wait_until(lambda: len(ends.received) == 200)
+    ends.confirm(ends.received[:50])
+    ends.pump_until(lambda: ends.outbox.frames == 150)
+
+    ends.store.db.execute("PRAGMA max_page_count = 100000")
+    station.save()
+    assert "disk" not in ends.tally.problems
+    assert [it.payload for it in ends.open().outbox.after(0, 999)] == ends.received[50:]
+
+
+def test_state_of_a_later_format_is_refused(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "state.db")) as db:
+        db.execute("PRAGMA user_version = 99")
+    with pytest.raises(UserError, match="format version 99"):
+        Store(tmp_path / "state.db")
+
+
+@pytest.mark.parametrize("site", ["a/b", "#", "+", "..", "../../etc", "$SYS", "küche 1", "%2F"])
+def test_a_site_name_stays_one_level_of_a_topic_and_one_name_in_a_folder(site, tmp_path):
+    topic = Topics("p").link(site, "n")
+    assert topic.count("/") == 2
+    assert not set(topic) & set("#+$")
+    assert sender_of(topic) == (site, "n")
+    assert (tmp_path / escape(site)).resolve().parent == tmp_path
+
+
+@pytest.mark.parametrize("topic", ["p/%61/n", "p//n", "p/a", "p/a/n#", "p/%00/n"])
+def test_a_topic_that_no_device_would_use_is_refused(topic):
+    with pytest.raises(BadData):
+        sender_of(topic)
