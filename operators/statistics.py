@@ -198,6 +198,8 @@ class Windows:
         starts = self._starts // self._pane_ticks
 
         def at(terms: Terms, offset: int) -> Terms:
+            if starts[-1] + 1 == len(starts):
+                return tuple(term[:, offset : offset + len(starts)] for term in terms)
             return tuple(term.take(starts + offset, axis=1) for term in terms)
 
         length, odd_ones = self._length // self._pane_ticks, []
@@ -272,5 +274,10 @@ def _pool(a: Terms, b: Terms, _: int) -> Terms:
     count = a[0] + b[0]
     share = b[0] / np.maximum(count, 1.0)
     distance = b[1] - a[1]
-    shift = distance * share
-    return count, a[1] + shift, a[2] + b[2] + distance * shift * a[0]
+    mean = distance * share
+    mean += a[1]
+    squares = np.square(distance, out=distance)
+    squares *= share * a[0]
+    squares += a[2]
+    squares += b[2]
+    return count, mean, squares

@@ -17,7 +17,7 @@ from thinwire.operators.holds import Stretch
 from thinwire.operators.statistics import Windows
 from thinwire.operators.ticks import spans, squeeze
 
-CHUNK_VALUES = 2**17
+CHUNK_VALUES = 2**15
 MAX_ROWS_VALUES = 2**20
 
 _SHAPE = attrgetter("kind", "length_ticks", "min_count", "band_hz", "per_window")
@@ -67,11 +67,10 @@ class Windower:
         source_of = {row: source for source, row in enumerate(kept)}
         self._groups = [] if self._raw else _group(features, [source_of[row] for row in rows])
 
-        # A chunk stays in the processor's cache, unless windows are so long that it would be
-        # mostly history.
-        self._chunk_ticks = max(
-            CHUNK_VALUES // max(self._depth, 1), 4 * self._reach, 16 * hop_ticks
-        )
+        # A chunk's panes stay in the processor's cache, unless windows are so long that it would
+        # be mostly history.
+        cached_ticks = CHUNK_VALUES * min(grain, 8) // max(self._depth, 1)
+        self._chunk_ticks = max(cached_ticks, 4 * self._reach, 16 * hop_ticks)
         laid_out = [f.length_ticks for f in features if f.per_window or f.kind == "band"]
         widest = max(self._width, self._depth * max(laid_out, default=1), 1)
         self._chunk_rows = max(MAX_ROWS_VALUES // widest, 1)
@@ -135,15 +134,14 @@ class Windower:
         if len(ticks) == ends[-1] + 1 - first:
             return np.ascontiguousarray(values), ends - first
         places = squeeze(ends, self._reach) + self._reach - 1
-        series = np.full((len(values), places[-1] + 1), np.nan)
         # Between two gaps that were cut down, places differ from ticks by one constant.
         shifts = places - ends
         breaks = np.flatnonzero(np.diff(shifts)) + 1
         firsts, lasts = np.append(0, breaks), np.append(breaks, len(ends)) - 1
         run = ends[lasts].searchsorted(ticks)
         inside = ticks > ends[firsts][run] - self._reach
-        _scatter(values, np.flatnonzero(inside), series, (ticks + shifts[firsts][run])[inside])
-        return series, places
+        moved = (ticks + shifts[firsts][run])[inside]
+        return _scattered(values, np.flatnonzero(inside), moved, places[-1] + 1), places
 
     def _compute(self, series: Floats, ends: Ints) -> Floats:
         features = np.empty((self._width, len(ends)))
@@ -178,15 +176,20 @@ class Windower:
         return (features - self._centres) / self._spreads if self._scaled else features
 
 
-def _scatter(source: Floats, taken: Ints, result: Floats, places: Ints) -> None:
-    """Copy columns to rising places: by slices, which is faster, if they lie in long runs."""
+def _scattered(source: Floats, taken: Ints, places: Ints, size: int) -> Floats:
+    """Put columns at rising places among missing ones: by slices, if they lie in long runs."""
+    result = np.empty((len(source), size))
+    empty = np.ones(size, bool)
+    empty[places] = False
+    result[:, np.flatnonzero(empty)] = np.nan
     breaks = np.flatnonzero(np.diff(taken + places) != 2) + 1
     if len(breaks) >= len(places) // 128:
         result[:, places] = source[:, taken]
-        return
+        return result
     for first, stop in pairwise([0, *breaks.tolist(), len(places)]):
         start, place = taken[first], places[first]
         result[:, place : place + stop - first] = source[:, start : start + stop - first]
+    return result
 
 
 def _any_value(values: Floats) -> Bools:

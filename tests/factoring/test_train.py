@@ -89,8 +89,10 @@ def test_normalisation_and_coding_tables_come_from_the_training_rows():
 
 
 def test_a_rare_class_at_the_far_end_of_a_channel_keeps_its_threshold():
-    frame = machine(6000).with_columns(state=pl.col("b_noise") > 23.3)
-    rare = train(pipeline(), frame).cloud.report["training"]["classes"][1]
+    frame, later = (
+        machine(6000, seed).with_columns(state=pl.col("b_noise") > 23) for seed in (0, 1)
+    )
+    rare = train(pipeline(), frame, test=later).cloud.report["training"]["classes"][1]
     assert rare["rows"]["training"] < 0.01 * 6000
     assert rare["recall"] > 0.7
 
