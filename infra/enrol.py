@@ -12,11 +12,11 @@ import secrets
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from thinwire.bundle.pipeline import Pipeline, PipelineLike, load_pipeline
 from thinwire.edge.credentials import INLINE
-from thinwire.edge.topics import escape
+from thinwire.edge.topics import Topics, escape
 from thinwire.infra import authority, secret_files
 from thinwire.infra.authority import Identity
 from thinwire.infra.broker_settings import BrokerSettings
@@ -43,6 +43,14 @@ class Enrolment:
     """The broker's mosquitto.conf."""
 
 
+class _Issued(NamedTuple):
+    site: str | None
+    login: str
+    """The MQTT user name. It stays as it was issued when the hierarchy changes."""
+    proof: str
+    """The password's hash, or the certificate's serial number."""
+
+
 @dataclass(slots=True)
 class _Register:
     pipeline: str
@@ -50,14 +58,15 @@ class _Register:
     settings: dict[str, Any] = field(default_factory=dict)
     sites: dict[str, bool] = field(default_factory=dict)
     """For each site, whether one process serves all of it."""
-    users: dict[str, tuple[str | None, str]] = field(default_factory=dict)
-    """Each user's site, and password hash or certificate's serial number."""
+    users: dict[str, _Issued] = field(default_factory=dict)
+    """By SITE/NODE, or by job."""
     revoked_serials: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)
 class _User:
     file: str
+    login: str
     variables: Mapping[str, str]
     rights: list[Right]
 
@@ -93,17 +102,20 @@ def enrol(
         shared = {"MQTT": broker.url, **_trust(broker, signer)}
         issued = {name: folder / u.file for name, u in users.items() if name not in register.users}
         for name, path in issued.items():
-            record, secret = _new_secret(name, signer if broker.certificates else None)
-            register.users[name] = (users[name].variables.get("SITE"), record)
-            variables = {**users[name].variables, "MQTT_USERNAME": name, **secret, **shared}
+            user = users[name]
+            proof, secret = _new_secret(user.login, signer if broker.certificates else None)
+            register.users[name] = _Issued(user.variables.get("SITE"), user.login, proof)
+            variables = {**user.variables, "MQTT_USERNAME": user.login, **secret, **shared}
             secret_files.write(path, secret_files.environment_file(variables))
         secret_files.write(folder / _REGISTER, json.dumps(asdict(register)).encode(), durable=True)
 
         broker_files["mosquitto.conf"] = config.encode()
-        broker_files["acl"] = acl_file({name: user.rights for name, user in users.items()}).encode()
+        # A node that this pipeline lacks stays in the register, for a bundle that has it.
+        admitted = {register.users[name]: user.rights for name, user in users.items()}
+        rights = {it.login: granted for it, granted in admitted.items()}
+        broker_files["acl"] = acl_file(pipeline.name, rights).encode()
         if not broker.certificates:
-            # A node that this pipeline lacks stays in the register, for a bundle that has it.
-            lines = (f"{name}:{register.users[name][1]}\n" for name in users)
+            lines = (f"{it.login}:{it.proof}\n" for it in admitted)
             broker_files["passwords"] = "".join(lines).encode()
         secret_files.write_for_broker(folder / "broker", broker_files)
         for site in gone:
@@ -124,7 +136,8 @@ def _read_register(folder: Path, name: str) -> _Register:
         return _Register(name)
     try:
         register = _Register(**json.loads(path.read_bytes()))
-    except (ValueError, TypeError) as error:
+        register.users = {name: _Issued(*row) for name, row in register.users.items()}
+    except (AttributeError, TypeError, ValueError) as error:
         raise UserError(f"{path} is damaged. Restore it from a backup.") from error
     if register.format != FORMAT:
         raise UserError(f"{path}: expected format {FORMAT}, got {register.format}. Upgrade.")
@@ -179,26 +192,29 @@ def _withdraw(register: _Register, sites: set[str], reissue: list[str]) -> int:
     """Make the secrets of these sites and users useless, and return how many there were."""
     for name in reissue:
         if name not in register.users:
-            hint = suggest(name, register.users) or " See THINWIRE_MQTT_USERNAME in its file."
+            hint = suggest(name, register.users) or " Give SITE/NODE, or a job."
             raise UserError(f"no user {name!r} is enrolled.{hint}")
-    names = {name for name, (site, _) in register.users.items() if site in sites}
-    withdrawn = [register.users.pop(name)[1] for name in names.union(reissue)]
+    names = {name for name, it in register.users.items() if it.site in sites}
+    withdrawn = [register.users.pop(name).proof for name in names.union(reissue)]
     if register.settings["certificates"]:
         register.revoked_serials += map(int, withdrawn)
     return len(withdrawn)
 
 
 def _users(pipeline: Pipeline, sites: Mapping[str, bool]) -> Iterator[tuple[str, _User]]:
+    topics = Topics(pipeline.name)
     for job, rights in job_rights(pipeline.name).items():
-        yield job, _User(f"jobs/{job}.env", {}, rights)
+        yield job, _User(f"jobs/{job}.env", f"{job}@jobs", {}, rights)
     for site, per_site in sites.items():
-        escaped, home = escape(site), _site_folder(site)
+        home = _site_folder(site)
         for node in [None] if per_site else pipeline.devices:
             # No node's name starts with an underscore.
-            name = _shorten(f"{escaped}/{node or '_site'}", authority.MAX_NAME_BYTES)
+            leaf = node or "_site"
+            link = topics.link(site, leaf, node and pipeline.devices[node].parent)
+            login = _shorten(link.partition("/")[2], authority.MAX_NAME_BYTES)
             variables = {"SITE": site, "NODE": node} if node else {"SITE": site}
             rights = list(node_rights(pipeline, site, node))
-            yield name, _User(f"{home}/{node or '_site'}.env", variables, rights)
+            yield f"{site}/{leaf}", _User(f"{home}/{leaf}.env", login, variables, rights)
 
 
 def _site_folder(site: str) -> str:

@@ -41,12 +41,21 @@ def job_rights(name: str) -> dict[str, list[Right]]:
     }
 
 
-def acl_file(rights: Mapping[str, Sequence[Right]]) -> str:
-    """Spell each user's rights for Mosquitto, which denies whatever is not listed."""
-    return "\n".join(
-        f"user {user}\n" + "".join(f"topic {access} {topic}\n" for access, topic in granted)
-        for user, granted in rights.items()
-    )
+def acl_file(name: str, rights: Mapping[str, Sequence[Right]]) -> str:
+    """Spell each login's rights for Mosquitto, which denies whatever is not listed.
+
+    Its time to load them grows with the square of the number of logins listed. So one pattern lets
+    every login send on the link of the same name, and only the differences from that are listed.
+    """
+    lines = [f"pattern {access} {topic}" for access, topic in _sends(f"{name}/%u")]
+    for login, granted in rights.items():
+        implied = _sends(f"{name}/{login}")
+        topics = {topic for _, topic in granted}
+        rules = [f"topic deny {topic}" for _, topic in implied if topic not in topics]
+        rules += [f"topic {' '.join(right)}" for right in granted if right not in implied]
+        if rules:
+            lines += ["", f"user {login}", *rules]
+    return "\n".join(lines) + "\n"
 
 
 def _sends(topic: str) -> list[Right]:

@@ -46,6 +46,8 @@ def _name_on(line: str) -> str:
         return ""
     if quoted := re.fullmatch(r'"((?:[^"]|"")*)"', site):
         site = quoted[1].replace('""', '"')
+    elif site.startswith('"'):
+        raise UserError(f"expected a closing quote at the end of {site[:200]!r}.")
     elif re.search(r"[,;\t]", site):
         raise UserError(
             f"expected one site name, got several columns: {site[:200]!r}. Keep one column, and "

@@ -31,13 +31,13 @@ class EnrolledBroker(Server):
             pytest.skip(str(error))
         super().__init__(None, LOOPBACK, None)
         self.folder.chmod(0o755)
-        self._pipeline = pipeline
+        self.pipeline = pipeline
         self._connections = ExitStack()
         self.enrol(sites, port=self.port, **options)
 
     def enrol(self, sites=(), **options):
         """Run `enrol` again, and restart the broker if it is running."""
-        self.enrolment = enrol(self._pipeline, self.folder, sites, **options)
+        self.enrolment = enrol(self.pipeline, self.folder, sites, **options)
         if self.pid:
             self.stop()
             self.start()

@@ -3,6 +3,7 @@ import json
 import stat
 import tempfile
 from pathlib import Path
+from urllib.parse import unquote
 
 import pytest
 from hypothesis import given, settings
@@ -91,6 +92,28 @@ def test_gateways_pass_on_the_frames_of_those_below_when_devices_send_on_change(
         }
 
 
+def test_credentials_follow_a_changed_hierarchy_and_lose_their_old_links():
+    swapped = PIPELINE["devices"] | {
+        "leaf": {"channels": ["l"]},
+        "solo": {"channels": ["s"], "parent": "mid"},
+    }
+    with EnrolledBroker(PIPELINE, "a") as broker:
+        broker.pipeline = PIPELINE | {"devices": swapped}
+        broker.enrol()
+        assert not broker.enrolment.issued
+        assert traffic(broker, ["a/mid", "a/leaf", "a/solo", "bridge"]) == {
+            *link("a/solo", "p/a/solo/to/mid", "a/mid"),
+            *link("a/leaf", "p/a/leaf", "bridge"),
+        }
+
+
+def test_only_gateways_and_jobs_lengthen_the_list_that_mosquitto_scans(tmp_path):
+    enrol(PIPELINE, tmp_path, "a")
+    lines = (tmp_path / "broker" / "acl").read_text().splitlines()
+    listed = [line for line in lines if line.startswith("user ") and "@" not in line]
+    assert listed == ["user a/top", "user a/mid/to/top"]
+
+
 def test_a_credential_for_a_whole_site_serves_its_nodes_and_no_other_site():
     with EnrolledBroker(PIPELINE, "ab", per_site=True) as broker:
         seen = traffic(broker, ["a/_site", "bridge"])
@@ -155,13 +178,15 @@ def test_a_site_name_stays_text_in_its_folder_its_file_and_the_rules(site):
                 enrol(pipeline, folder, [site])
             assert not list(folder.iterdir())
             return
-        enrolment = enrol(pipeline, folder, [site])
+        enrolment = enrol(pipeline, folder, [site], per_site=True)
         (path,) = (path for user, path in enrolment.issued.items() if "/" in user)
         assert path.resolve().parent.parent == folder / "sites"
         assert read_environment_file(path)["THINWIRE_SITE"] == site
-        _, *rules = (folder / "broker" / "acl").read_text().split("\n\n")[-1].splitlines()
-        assert [len(rule.split()) for rule in rules] == [3, 3]
-        assert not set("+#") & set("".join(rules))
+        user, *rules = (folder / "broker" / "acl").read_text().split("\n\n")[-1].splitlines()
+        assert len(user.split()) == 2
+        for _, _, topic in map(str.split, rules):
+            assert unquote(topic.split("/")[1]) == site
+            assert not set("+#") & set(topic.split("/")[1])
 
 
 @both_kinds

@@ -26,6 +26,7 @@ def test_a_list_reads_the_same_however_it_was_saved(tmp_path, text):
         (b"Our fleet\nsite\na\n", "line 2: 'site' looks like a header"),
         (b"a\nb\x07\n", "line 2: expected a site name"),
         ("a\nb\n".encode("utf-16"), "UTF-8"),
+        (b'"a\nb"\n', "line 1: expected a closing quote"),
         (b"site\n", "found none"),
     ],
 )
