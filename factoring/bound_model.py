@@ -9,7 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from thinwire.factoring.source import Estimator, Front, Input, Values, importer_for, naming_advice
+from thinwire.factoring.source import (
+    Estimator,
+    Front,
+    Input,
+    Values,
+    complaint,
+    importer_for,
+    naming_advice,
+)
 from thinwire.factoring.table import FeatureTable
 from thinwire.operators.blocks import Floats
 from thinwire.operators.errors import UserError, suggest
@@ -34,18 +42,18 @@ class BoundModel:
         self._known = {i: self._raw(i, labels) for i, labels in front.labels.items()}
         self.typical = np.array([self._typical(i) for i in range(len(inputs))])
         """The mean or mode of each input."""
-        self._strict: list[int] = []
+        self.strict: list[int] = []
+        """The inputs for which the library takes nothing but the categories that it knows."""
         self._filled: list[int] = []
         try:
             self.scores(self.typical[:, None])
         except Exception as error:  # Each library has its own.
-            reason = str(error).strip().partition("\n")[0][:200]
             raise UserError(
-                f"the model's own library fails on a typical row of the data ({reason}). Check "
-                "that it was trained on these features, with the version installed here."
+                f"the model's own library fails on a typical row ({complaint(error)}). "
+                "Check that it was trained on these features, with the version installed here."
             ) from error
         self._filled = self._refusing(dict.fromkeys(range(len(inputs)), np.nan))
-        self._strict = self._refusing({i: self._stranger(i) for i in self._known})
+        self.strict = self._refusing({i: self._stranger(i) for i in self._known})
         numeric = [i for i in range(len(inputs)) if i not in self.categories]
         self.takes_infinity = self._accepts(dict.fromkeys(numeric, np.inf))
         for i in self._filled:
@@ -104,7 +112,7 @@ class BoundModel:
         values: Values = [
             np.ceil(row) if i in self.categories else row for i, row in enumerate(raw)
         ]
-        for i in self._strict:
+        for i in self.strict:
             values[i] = np.where(np.isin(values[i], self._known[i]), values[i], np.nan)
         for i in self._filled:
             values[i] = np.where(np.isnan(values[i]), self.typical[i], values[i])
@@ -134,7 +142,14 @@ class BoundModel:
     def _typical(self, i: int) -> float:
         values = self.inputs[i].values
         if len(self._known.get(i, ())):
+            given = values[~np.isnan(values)]
             seen, counts = np.unique(values[np.isin(values, self._known[i])], return_counts=True)
+            if len(given) and not len(seen):
+                raise UserError(
+                    f'the model knows "{self.names[i]}" as {self.show(i, self._known[i][0])} and '
+                    f"the like, but the data has none of those: it has {self.show(i, given[0])}. "
+                    "Spell the categories the same in both."
+                )
             return float(seen[counts.argmax()] if len(seen) else self._known[i][0])
         finite = values[np.isfinite(values)]
         return float(finite.mean()) if len(finite) else 0.0
@@ -166,7 +181,7 @@ class BoundModel:
             if i not in self.categories and any(texts):
                 raise UserError(
                     f'the model takes "{name}" as text, such as "{self.front.labels[i][0]}", but '
-                    "the data has numbers there. Train on the table that `thinwire features` writes."
+                    "the data has numbers there. Train on what `thinwire features` writes."
                 )
 
 

@@ -26,8 +26,9 @@ def compare(
 
     `rounding` gives the error that float32 may cause in each score, where sums are sent.
     """
-    if not model.takes_infinity:
-        raw = raw[:, ~(np.abs(raw) > _HUGE).any(axis=0)]
+    if model.front.transforms or not model.takes_infinity:
+        overflows = (np.abs(raw) > _HUGE) & ~(np.isinf(raw) & model.takes_infinity)
+        raw = raw[:, ~overflows.any(axis=0)]
     largest = 0.0
     step = max(_CHUNK_VALUES // max(len(model.front.sources), len(raw)), 1)
     for start in range(0, raw.shape[1], step):

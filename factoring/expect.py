@@ -68,7 +68,7 @@ def _open(expect: RecordingsLike, table: FeatureTable) -> Recording:
 def _matching_rows(
     recording: Recording, table: FeatureTable, names: Sequence[str]
 ) -> tuple[Ints, Floats, int]:
-    """Return the table's rows that the recording has, its values there, and how many it has more."""
+    """Return the rows that both have, the recording's values there, and its other rows' count."""
     sites = {site: index for index, site in enumerate(table.sites)}
     rows, values, skipped = [], [], 0
     for block in recording.blocks([Channel(name, table.categories.get(name)) for name in names]):

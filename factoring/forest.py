@@ -1,6 +1,6 @@
 """Tree models in a form that no library owns."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -50,8 +50,14 @@ class Forest:
     """
 
     def __init__(
-        self, trees: Sequence[Tree], base: NDArray[Any], rules: Rules, divisor: float = 1.0
+        self,
+        trees: Sequence[Tree],
+        columns: int,
+        base: Callable[[], NDArray[Any]],
+        rules: Rules,
+        divisor: float = 1.0,
     ) -> None:
+        """`base` is called last, since a library may crash on trees that prove damaged."""
         self.rules, self.divisor = rules, divisor
         self.outputs = np.array([tree.output for tree in trees], np.int64)
         sizes = np.array([len(tree.left) for tree in trees])
@@ -68,13 +74,14 @@ class Forest:
         splits = _reachable_splits(firsts, children, is_leaf)
 
         self.leaves, leaf_of = _distinct(np.concatenate([t.values[t.left < 0] for t in trees]))
-        self.base = base.astype(self.leaves.dtype)
         place = np.full(len(is_leaf), -1)
         place[is_leaf], place[splits] = ~leaf_of, np.arange(len(splits))
         self.roots: Ints = place[firsts]
         self.left: Ints = place[children[0, splits]]
         self.right: Ints = place[children[1, splits]]
         self.column: Ints = joined("column", np.int64)[splits]
+        if ((self.column < 0) | (self.column >= columns)).any():
+            raise UserError("the model is damaged: a split uses a feature that it does not have.")
         self.missing_left: Bools = joined("missing_left", np.bool_)[splits]
         self.threshold = self._unrounded(joined("threshold", np.float64)[splits])
         blanks = [np.zeros(len(t.left), bool) if t.blanks is None else t.blanks for t in trees]
@@ -85,6 +92,7 @@ class Forest:
             for node, members in tree.sets.items()
             if place[first + node] >= 0
         }
+        self.base = base().astype(self.leaves.dtype)
 
     @cached_property
     def by_set(self) -> Bools:

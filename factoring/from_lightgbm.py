@@ -62,7 +62,7 @@ def read_estimator(model: Any, sparse: bool = False) -> Estimator:
     rules = Rules(blank=(-_ZERO, _ZERO), lowest_category=float(np.nextafter(-1, 0)))
     return Estimator(
         f"LightGBM {objective.split()[0]}, {len(trees):,} trees",
-        Forest(trees, np.zeros(outputs), rules, divisor),
+        Forest(trees, booster.num_feature(), lambda: np.zeros(outputs), rules, divisor),
         output,
         lambda rows: np.asarray(booster.predict(rows, raw_score=True)) / divisor,
         *booster_calls(model, output, booster.predict),
@@ -151,7 +151,7 @@ def _pandas_labels(booster: Any, inputs: Sequence[Input]) -> dict[int, Sequence[
     categorical = {i for i, held in enumerate(ranges) if held != "none" and held[0] != "["}
     categorical |= set(map(int, declared[1].split(","))) if declared else set()
 
-    labels = {}
+    labels: dict[int, Sequence[Label]] = {}
     for is_text in (True, False):
         own = [names for names in lists if any(isinstance(n, str) for n in names) == is_text]
         places = [

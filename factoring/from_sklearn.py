@@ -206,7 +206,8 @@ def _tree(estimator: Any, scale: float = 1.0, output: int = 0) -> Tree:
 
 def _averaged(model: Any) -> Forest:
     trees = [_tree(member) for member in getattr(model, "estimators_", [model])]
-    return Forest(trees, np.zeros(trees[0].values.shape[1]), Rules(float32=True), len(trees))
+    base = np.zeros(trees[0].values.shape[1])
+    return Forest(trees, model.n_features_in_, lambda: base, Rules(float32=True), len(trees))
 
 
 def _boosted(model: Any) -> Forest:
@@ -221,7 +222,7 @@ def _boosted(model: Any) -> Forest:
         for output, member in enumerate(stage)
     ]
     base = model._raw_predict_init(np.zeros((1, model.n_features_in_), np.float32))
-    return Forest(trees, base[0], Rules(float32=True))
+    return Forest(trees, model.n_features_in_, base.ravel, Rules(float32=True))
 
 
 def _histogram(model: Any) -> Forest:
@@ -243,4 +244,4 @@ def _histogram(model: Any) -> Forest:
                     sets={n: bitset_members(bitsets[nodes["bitset_idx"][n]]) for n in by_set},
                 )
             )
-    return Forest(trees, model._baseline_prediction.ravel(), Rules())
+    return Forest(trees, model.n_features_in_, model._baseline_prediction.ravel, Rules())

@@ -103,7 +103,12 @@ def _estimator(model: Any, document: Any, sparse: bool) -> Estimator:
     plain = objective == "multi:softmax" and model is booster
     return Estimator(
         f"XGBoost {objective}, {len(trees):,} trees{kept}",
-        Forest(trees, _base_margin(document), Rules(float32=True, blank=blank)),
+        Forest(
+            trees,
+            booster.num_features(),
+            lambda: _base_margin(document),
+            Rules(float32=True, blank=blank),
+        ),
         output,
         lambda rows: predict(rows, margin=True),
         *(

@@ -1,8 +1,10 @@
 """Opens a saved model. Nothing in the file is run unless the caller allows pickle."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 
+from thinwire.factoring.source import complaint
 from thinwire.operators.errors import UserError
 
 MAX_BYTES = 4 << 30
@@ -49,6 +51,7 @@ def load_model(path: Path, allow_pickle: bool = False) -> object:
     except OSError as error:
         raise UserError(f"{error.strerror}.") from error
     text = content.removeprefix(b"\xef\xbb\xbf").lstrip()
+    load: Callable[[], object]
     if text.startswith(b"{"):
         kind, load = "an XGBoost model", lambda: _xgboost(text)
     elif re.match(rb"tree\s+version=", text):
@@ -67,8 +70,9 @@ def load_model(path: Path, allow_pickle: bool = False) -> object:
     except UserError:
         raise
     except Exception as error:  # Each library has its own, and a pickle can raise any.
-        reason = str(error).strip().partition("\n")[0][:200] or type(error).__name__
-        raise UserError(f"cannot be read as {kind} ({reason}). Save or copy it again.") from error
+        raise UserError(
+            f"cannot be read as {kind} ({complaint(error)}). Save or copy it again."
+        ) from error
 
 
 def _xgboost(content: bytes) -> object:

@@ -52,7 +52,7 @@ def measure(bundle: Bundle, table: FeatureTable) -> dict[str, Any]:
     frame_ticks = min(pipeline.frame_ticks, *(node.frames.max_ticks for node in senders))
     rows, bounds = _sample_frames(table, frame_ticks)
     framed = table.take(rows)
-    nodes = {
+    nodes: dict[str, dict[str, Any]] = {
         node.name: {"parent": pipeline.devices[node.name].parent} | _link(node, framed, bounds)
         for node in senders
     }

@@ -4,6 +4,7 @@ Features, as devices compute them, pass through the front to become the estimato
 Each column depends on one feature, which is what lets a model be split by device.
 """
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib import import_module
@@ -147,6 +148,12 @@ def class_labels(model: Any) -> tuple[Label, ...]:
     if len(labels) < 2 or not isinstance(labels[0], Label):
         raise UserError(f"expected two or more classes that are text or numbers, got {labels[:3]}.")
     return labels
+
+
+def complaint(error: Exception) -> str:
+    """Return the gist of a library's error, without the time and source line that XGBoost adds."""
+    first = str(error).strip().partition("\n")[0]
+    return re.sub(r"^\[[\d:]+\] \S+: ", "", first)[:200] or type(error).__name__
 
 
 def untrained(model: object) -> UserError:

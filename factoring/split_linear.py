@@ -46,9 +46,10 @@ class LinearTerms:
         self.fills = np.zeros(len(centres))
         self.lookups: dict[int, _Lookup] = {}
 
+        discrete = front.looked_up | np.isin(front.sources, model.strict)
         for i, values in trials.items():
             own = front.sources == i
-            measured, looked_up = np.flatnonzero(own & ~front.looked_up), own & front.looked_up
+            measured, looked_up = np.flatnonzero(own & ~discrete), own & discrete
             rates = moved[measured, 1] / ((values[1] - values[0]) or 1.0)
             self.slopes[i] = linear.weights[:, measured] @ rates
             if rates.any():
@@ -98,7 +99,8 @@ class LinearTerms:
         centres = self._model.typical[:, None]
         sizes = np.where(np.abs(raw) < LARGEST, np.abs(raw), np.abs(self.fills[:, None]))
         fixed = np.abs(self.base) + sum(np.abs(t.adds).max(axis=1) for t in self.lookups.values())
-        return _FLOAT32_ERROR * (np.abs(self.slopes.T) @ (sizes + np.abs(centres)) + fixed[:, None])
+        total: Floats = np.abs(self.slopes.T) @ (sizes + np.abs(centres)) + fixed[:, None]
+        return _FLOAT32_ERROR * total
 
     def crafted_rows(self) -> Floats:
         """Return rows with one input at a time missing, zero or in each of its categories."""

@@ -35,8 +35,6 @@ class CodedForest:
     """A forest whose splits are tests of codes."""
 
     def __init__(self, model: BoundModel, forest: Forest) -> None:
-        if forest.column.max(initial=0) >= len(model.front.sources) or (forest.column < 0).any():
-            raise UserError("the model is damaged: a split uses a feature that it does not have.")
         self.model, self.forest = model, forest
         self.inputs: Ints = model.front.sources[forest.column]
         """The input that each split reads."""
@@ -115,7 +113,7 @@ class CodedForest:
             found = np.unique(np.concatenate([raw.get(c, model.label_edges(i)) for c in columns]))
             edges[i] = found[found < np.inf]
             trials[i] = trial_values(edges[i])
-            if front.transforms:
+            if front.transforms and not model.takes_infinity:
                 trials[i] = trials[i].clip(-_reach(model), _reach(model))
             if not any(irregular[by_column[c]].any() for c in columns):
                 trials[i] = trials[i][:1]
@@ -197,7 +195,15 @@ def _raw_borders(model: BoundModel, borders: Mapping[int, Floats]) -> dict[int, 
         inside = within(middle)
         low, high = np.where(inside, middle, low), np.where(inside, high, middle)
     found = np.select([never, always], [-np.inf, np.inf], _from_rank(low))
-    return {column: found[row_of[int(sources[column])], place] for column, place in places.items()}
+    # LightGBM sets missing values apart with a threshold of 1e300, which only infinity passes.
+    return {
+        column: np.where(
+            borders[column] > _reach(model),
+            borders[column],
+            found[row_of[int(sources[column])], place],
+        )
+        for column, place in places.items()
+    }
 
 
 def _from_rank(ranks: Ints) -> Floats:

@@ -69,7 +69,8 @@ def _through(link: Link, scores: Scores) -> Scores:
     if link == "sigmoid":
         return 1 / (1 + np.exp(-scores))
     if link == "softplus":
-        return np.logaddexp(0, scores)
+        softened: Scores = np.logaddexp(0, scores)
+        return softened
     if link == "square":
         return scores * np.abs(scores)
     if link == "softmax":
@@ -90,7 +91,7 @@ def _first_largest(values: Scores) -> NDArray[np.intp]:
     """`argmax(axis=0)`, which would transpose a large block, in passes along whole rows."""
     count, ticks = values.shape
     if ticks < 256:
-        return values.argmax(axis=0)
+        return np.asarray(values.argmax(axis=0))
     rank = np.arange(count - 1, -1, -1, dtype=np.min_scalar_type(count))[:, None]
     best = ((values == values.max(axis=0)) * rank).max(axis=0)
     chosen: NDArray[np.intp] = count - 1 - best.astype(np.intp)

@@ -44,7 +44,8 @@ class Adder:
         step = max(_CHUNK_VALUES // self.weights.size, 64)
         for start in range(0, ticks, step):
             block = stacked[:, start : start + step].astype(np.float64, order="C")
-            shares = self.weights[:, :, None] * block[:, None, :]
+            with np.errstate(invalid="ignore"):
+                shares = self.weights[:, :, None] * block[:, None, :]
             for row, lookup in zip(self.lookup_rows, self.lookups, strict=True):
                 codes = np.nan_to_num(block[row]).clip(0, lookup.shape[1] - 1)
                 shares[row] = lookup[:, codes.astype(np.intp)]
