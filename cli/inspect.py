@@ -5,17 +5,22 @@ from typing import Any
 
 import click
 
-from thinwire.cli.console import PATH, result, table, thinwire_command
+from thinwire.cli.console import PATH, option, result, table, thinwire_command
 
 
 @thinwire_command
 @click.argument("bundle", type=PATH)
-def command(bundle: Path) -> None:
+@option("--report", type=PATH, help="Also write an HTML page about the bundle.")
+def command(bundle: Path, report: Path | None) -> None:
     """Show what each device sends and why."""
     from thinwire.bundle.inspection import inspect
     from thinwire.cli.reports import describe
 
     facts = inspect(bundle)
+    if report:
+        from thinwire.factoring.pages.report import write_report
+
+        write_report(bundle, report)
     sending = f"frames of {facts['frame_ticks']} ticks"
     if facts["heartbeat_ticks"]:
         sending = f"sent on change, and at least every {facts['heartbeat_ticks']} ticks"

@@ -15,6 +15,7 @@ COMMANDS = {
     "features": "Write the features that the devices will compute.",
     "split": "Split a trained model into a bundle.",
     "train": "Train a model and split it into a bundle.",
+    "tune": "Find the fewest bytes for the accuracy you need.",
     "inspect": "Show what each device sends and why.",
     "replay": "Run a recording through the device and cloud flows.",
     "up": "Run Mosquitto and Kafka on loopback.",

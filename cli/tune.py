@@ -1,0 +1,92 @@
+"""`thinwire tune`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from thinwire.cli import train
+from thinwire.cli.console import PATH, option, progress_bar, result, table, thinwire_command
+
+
+@thinwire_command
+@option(
+    "--max-loss",
+    type=float,
+    help="Send the fewest bytes within this loss: 0.01 is a point of accuracy, or 1% more RMSE.",
+)
+@option("--max-bytes", type=float, help="Score best within these payload bytes a prediction.")
+@option("--report", type=PATH, help="Also write an HTML page about the search.")
+def command(
+    pipeline: Path,
+    recordings: tuple[Path, ...],
+    output: Path,
+    test: tuple[Path, ...],
+    report: Path | None,
+    **choices: Any,
+) -> None:
+    """Train ever smaller models, and keep the best that meets a limit of loss or bytes."""
+    from thinwire.factoring.pages.report import write_report
+    from thinwire.factoring.tune import tune
+    from thinwire.recordings.writer import check_output
+
+    written = [output, report] if report else [output]
+    for path in written:
+        check_output(path)
+    if report and report.resolve() == output.resolve():
+        raise click.UsageError(f"--report: {report} is also the bundle. Give it its own name.")
+    with progress_bar("Training models") as progress:
+        given = {name: value for name, value in choices.items() if value is not None}
+        bundle = tune(
+            pipeline, list(recordings), test=list(test) or None, progress=progress, **given
+        )
+    bundle.save(output)
+    if report:
+        write_report(bundle, report)
+    facts = bundle.cloud.report
+    figures = {"bundle": output, "id": bundle.id, "report": report}
+    result(
+        facts["training"] | figures | {key: facts[key] for key in ("bytes", "tuning")},
+        f"{train.describe_training(facts)}\n\n{_describe(facts)}\n\n"
+        f"Wrote {' and '.join(map(str, written))}.",
+    )
+
+
+# Whatever `train` takes, `tune` takes too.
+command.params[:0] = [param for param in train.command.params if param.name != "as_json"]
+
+
+def _describe(facts: dict[str, Any]) -> str:
+    from thinwire.factoring.pages.frontier import METRICS, describe_trial, show_score, standing
+
+    tuning = facts["tuning"]
+    metric, trials = tuning["metric"], tuning["trials"]
+    worst = min if metric == "accuracy" else max
+    rows = [
+        (
+            it.name,
+            show_score(metric, it.score),
+            show_score(metric, worst(silent.values())),
+            f"{it.body:.2f}",
+            f"{it.payload:.2f}",
+        )
+        for it, silent in zip(
+            standing(facts).contenders,
+            (facts["training"]["silent"], tuning["untuned"]["silent"]),
+            strict=False,
+        )
+    ]
+    header = ("test rows", METRICS[metric], "worst with a device silent", "body", "payload")
+    chosen = trials[tuning["chosen"]]
+    lines = [f"Of {len(trials)} models, the best has {describe_trial(chosen)}."]
+    if not tuning["chosen"]:
+        lines = [f"None of {len(trials) - 1} other models was safely better than the untuned one."]
+    lines.append(table(header, rows))
+    if tuning["max_loss"] is not None and tuning["loss"] > tuning["max_loss"]:
+        lines.append(
+            f"The loss is {chosen['validation']['loss']:.4f} on the validation rows, but "
+            f"{tuning['loss']:.4f} on the test rows, which is over --max-loss."
+        )
+    if tuning["max_bytes"] is not None and chosen["test"]["payload"] > tuning["max_bytes"]:
+        lines.append("It fits on the recording, but the test rows take more than --max-bytes.")
+    return "\n".join(lines)

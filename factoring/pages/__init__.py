@@ -1,0 +1,1 @@
+"""Self-contained HTML pages and SVG charts. Nothing here imports a model library."""

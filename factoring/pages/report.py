@@ -1,0 +1,175 @@
+"""One page on what a bundle sends, what that buys, and what a silent device costs."""
+
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from thinwire.bundle.bundle import Bundle, BundleLike
+from thinwire.bundle.inspection import inspect
+from thinwire.factoring.pages.frontier import (
+    METRICS,
+    Standing,
+    describe_trial,
+    frontier_chart,
+    show_score,
+    standing,
+)
+from thinwire.factoring.pages.markup import Markup, tag
+from thinwire.factoring.pages.shell import Bar, bars, folded, page, section, table, tiles
+from thinwire.operators.errors import UserError
+from thinwire.recordings.writer import check_output
+
+
+def write_report(bundle: BundleLike, path: str | PathLike[str]) -> None:
+    """Write a self-contained HTML page about a bundle that was split, trained or tuned."""
+    check_output(Path(path))
+    if not isinstance(bundle, Bundle) and Path(bundle).resolve() == Path(path).resolve():
+        raise UserError(f"{path}: the page would overwrite the bundle. Give it its own name.")
+    facts = inspect(bundle)
+    compared = standing(facts)
+    about = (
+        f"{facts['model']}. Bundle {facts['id']}: a prediction every {facts['hop']}, "
+        f"in {facts['frame_ticks']}-tick frames."
+    )
+    text = page(
+        facts["name"],
+        tag("p", about, class_="faint"),
+        _headline(facts, compared),
+        _scores(facts, compared),
+        _bytes(facts),
+        _silence(facts, compared),
+        _trials(facts["tuning"]) if "tuning" in facts else None,
+    )
+    Path(path).write_text(text, encoding="utf-8")
+
+
+def _headline(facts: dict[str, Any], compared: Standing) -> Markup:
+    ours, floats = compared.contenders[0], compared.contenders[-1]
+    needed = len(facts["silent"])
+    figures = [
+        ("Payload bytes a prediction", f"{ours.payload:,.2f}"),
+        ("Payload against float32", f"{ours.payload / floats.payload:.1%}"),
+        ("Devices needed", f"{needed} of {needed + len(facts['unused'])}"),
+    ]
+    if compared.metric:
+        figures.insert(0, (METRICS[compared.metric], show_score(compared.metric, ours.score)))
+    return tiles(figures)
+
+
+def _scores(facts: dict[str, Any], compared: Standing) -> Markup:
+    metric, chart = compared.metric, frontier_chart(facts)
+    rows = [
+        (it.name, show_score(metric, it.score), f"{it.body:,.2f}", f"{it.payload:,.2f}")
+        for it in compared.contenders
+    ]
+    model = "the untuned model's" if "tuning" in facts else "the same"
+    on_change = " Sending only on change, as this pipeline does, can save more."
+    notes = (
+        "Bytes are for one prediction, over the links that reach the cloud. The body is the coded "
+        f"partials, and the payload adds frame headers. The baselines give {model} predictions "
+        "and pay the same headers. MQTT and TCP come on top, so the saving on the wire is "
+        f"smaller: thinwire replay reports it.{on_change * bool(facts['heartbeat_ticks'])}"
+    )
+    return section(
+        "Score against bytes",
+        _goal(facts["tuning"]) if "tuning" in facts else None,
+        chart.figure()
+        if chart
+        else "There is no score: the data had no target that fits the model.",
+        table(("Sent as", METRICS.get(metric or "", "Score"), "Body", "Payload"), rows),
+        tag("p", notes, class_="faint"),
+    )
+
+
+def _goal(tuning: dict[str, Any]) -> str:
+    if tuning["max_loss"] is None:
+        goal = f"the best score within {tuning['max_bytes']:g} payload bytes"
+    else:
+        what = "accuracy (in points)" if tuning["metric"] == "accuracy" else "RMSE"
+        goal = f"the fewest bytes within {100 * tuning['max_loss']:g}% of the untuned {what}"
+    return (
+        f"The goal was {goal}. The model and the frontier were chosen on the validation rows, and "
+        "are shown on the test rows, so the frontier may bend the wrong way in places."
+    )
+
+
+def _bytes(facts: dict[str, Any]) -> Markup:
+    nodes = sorted(facts["nodes"].items(), key=lambda item: -item[1]["bytes"]["payload"])
+    most_bits = max(column["bits"] for _, node in nodes for column in node["columns"])
+    rows = []
+    for name, node in nodes:
+        body, payload = node["bytes"]["body"], node["bytes"]["payload"]
+        columns = sorted(node["columns"], key=lambda column: -column["bits"])
+        within = [Bar(it["explain"], [it["bits"]], f"{it['bits']:,.2f} bits") for it in columns]
+        rows.append(
+            Bar(
+                f"{name} \N{RIGHTWARDS ARROW} {node['parent']}" if node["parent"] else name,
+                [body, payload - body],
+                f"{body:,.2f} + {payload - body:,.2f} bytes",
+                bars(within, most_bits),
+            )
+        )
+    unused = f"The model needs nothing from {', '.join(facts['unused'])}."
+    return section(
+        "Bytes by device and feature",
+        "The body, and in grey the header, for one prediction in the recording. Open a device "
+        "for an estimate of how its body divides.",
+        bars(rows),
+        unused if facts["unused"] else None,
+    )
+
+
+def _silence(facts: dict[str, Any], compared: Standing) -> Markup:
+    metric, whole = compared.metric, compared.contenders[0].score
+    if whole is None:
+        return section("The cost of losing a device", *_changes(facts))
+    scores = {device: own["score"] for device, own in facts["silent"].items()}
+    scores = facts["training"]["silent"] if "training" in facts else scores
+    sign = -1 if metric == "accuracy" else 1
+    before = facts["tuning"]["untuned"]["silent"] if "tuning" in facts else {}
+    rows = []
+    for device in sorted(scores, key=lambda device: -sign * scores[device]):
+        was = f" ({show_score(metric, before[device])})" if device in before else ""
+        text = show_score(metric, scores[device]) + was
+        rows.append(Bar(device, [sign * (scores[device] - whole)], text))
+    intro = (
+        f"{METRICS[str(metric)]} on {compared.rows} with one device silent, against "
+        f"{show_score(metric, whole)} with all heard. The bar is the difference."
+    )
+    caveat = " The untuned model's figure is in brackets. The goal did not cover silent devices."
+    return section("The cost of losing a device", intro + caveat * bool(before), bars(rows))
+
+
+def _changes(facts: dict[str, Any]) -> tuple[str, Markup]:
+    """Without a target, compare with the predictions made when all devices are heard."""
+    is_class = facts["classes"] is not None
+    changes = {
+        device: 1 - own["agreement"] if is_class else own["rmse"]
+        for device, own in facts["silent"].items()
+    }
+    rows = [
+        Bar(device, [change], f"{change:.1%}" if is_class else f"{change:.4g}")
+        for device, change in sorted(changes.items(), key=lambda item: -item[1])
+    ]
+    what = "The share of predictions that change" if is_class else "The RMS change of predictions"
+    return f"{what} when one device is silent.", bars(rows)
+
+
+def _trials(tuning: dict[str, Any]) -> Markup:
+    rows = []
+    for index, trial in enumerate(tuning["trials"]):
+        marks = "untuned: " * (index == 0) + describe_trial(trial)
+        name = tag("b", f"{marks} (chosen)") if index == tuning["chosen"] else marks
+        scores = (show_score(tuning["metric"], trial[it]["score"]) for it in ("validation", "test"))
+        rows.append((name, *scores, f"{trial['test']['payload']:,.2f}"))
+    scouts = any(trial["scout"] for trial in tuning["trials"])
+    return section(
+        "Trials",
+        "A scout learns from a sample of the training rows, so it scores lower."
+        if scouts
+        else None,
+        folded(
+            f"All {len(rows)}, in the order tried",
+            table(("Model", "Validation", "Test", "Payload"), rows),
+        ),
+    )

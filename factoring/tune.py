@@ -1,0 +1,179 @@
+"""The fewest bytes for the accuracy that is needed.
+
+Besides the keys that `train` gives it, a tuned bundle's report has `tuning`:
+
+    max_loss, max_bytes   the goal. One of them is None
+    metric                "accuracy" or "rmse"
+    chosen                the index of this bundle among the trials
+    trials                in the order tried, the untuned model first:
+        settings      such as `bins`
+        devices       the devices that it needs, and `features`, how many they use
+        scout         whether it learnt from only a sample of the training rows
+        validation    `score`, `loss`, `loss_bound` and `payload`, on which the choice is made
+        test          `score`, and bytes a prediction: `body` and `payload`
+        frontier      whether every other trial, in validation, sends more or scores worse
+    failures              settings that gave no model, each with its `cause`
+    untuned               its `bytes` and `silent` scores on the test rows
+    loss                  this bundle's, on the test rows
+
+Bytes are those of frames of the whole recording, but for the `test` bytes when the test rows are a
+recording of their own.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import count
+from math import inf
+from pkgutil import resolve_name
+from typing import Any
+
+from thinwire.bundle.bundle import Bundle
+from thinwire.bundle.pipeline import PipelineLike
+from thinwire.factoring.report import measure
+from thinwire.factoring.table import feature_table
+from thinwire.factoring.train import KINDS
+from thinwire.factoring.training_scores import predictions, score, training_report
+from thinwire.factoring.training_task import Task, prepare_task
+from thinwire.factoring.tune_features import sent_features
+from thinwire.factoring.tune_search import Goal, Search, Space, Trial
+from thinwire.factoring.tune_trees import FeatureSpace, TreeSpace, boost_once
+from thinwire.operators.errors import UserError, suggest
+from thinwire.recordings.recording import RecordingsLike
+
+_USUAL_TRIALS = 20
+
+
+def tune(
+    pipeline: PipelineLike,
+    recordings: RecordingsLike,
+    *,
+    model: str = "xgboost",
+    max_loss: float | None = None,
+    max_bytes: float | None = None,
+    test: RecordingsLike | None = None,
+    holdout: str = "time",
+    predict: str | None = None,
+    seed: int = 0,
+    progress: Callable[[int, int], None] | None = None,
+    **settings: Any,
+) -> Bundle:
+    """Search for a smaller model than `train` gives, whose options this shares.
+
+    `max_loss` asks for the fewest payload bytes within that loss of accuracy (0.01 is one point)
+    or rise of RMSE (0.01 is 1%). `max_bytes` asks for the best score within that many payload
+    bytes a prediction. `progress` is called with the models trained and a guess at their total.
+    """
+    goal = _goal(max_loss, max_bytes)
+    if model not in KINDS:
+        raise UserError(
+            f'--model: expected one of {", ".join(KINDS)}, got "{model}".{suggest(model, KINDS)}'
+        )
+    train = partial(resolve_name(f"thinwire.factoring.{KINDS[model]}"), **settings)
+    task = prepare_task(
+        pipeline, recordings, test=test, holdout=holdout, predict=predict, seed=seed
+    )
+    counter = count()
+
+    def advance(*_: object) -> None:
+        if progress:
+            done = next(counter)
+            progress(done, max(done + 2, _USUAL_TRIALS))
+
+    advance()
+    untuned = train(task)
+    recorded = feature_table(task.training.pipeline, recordings, like=task.training)
+    search = Search(task, recorded, _space(model, task, train, untuned), goal, advance)
+    best = search.run(untuned)
+    if best is None:
+        raise _nothing_fits(goal, min(search.trials, key=lambda trial: trial.payload))
+    report = best.bundle.cloud.report
+    report["training"] = {"model": model} | training_report(task, best.bundle)
+    report["tuning"] = {"max_loss": max_loss, "max_bytes": max_bytes} | _report(
+        search, best, test is not None
+    )
+    return best.bundle
+
+
+def _goal(max_loss: float | None, max_bytes: float | None) -> Goal:
+    if max_loss is not None and max_bytes is None:
+        if not 0 <= max_loss < 1:
+            raise UserError(
+                f"--max-loss: expected a fraction from 0 up to 1, got {max_loss:g}. "
+                "One point of accuracy, or 1% more RMSE, is 0.01."
+            )
+        return Goal(max_loss=max_loss)
+    if max_bytes is not None and max_loss is None:
+        if not 0 < max_bytes < inf:
+            raise UserError(f"--max-bytes: expected a number above 0, got {max_bytes:g}.")
+        return Goal(max_bytes=max_bytes)
+    given = "neither" if max_loss is None else "both"
+    raise UserError(f"expected one of --max-loss and --max-bytes, got {given}.")
+
+
+def _space(model: str, task: Task, train: "partial[Bundle]", untuned: Bundle) -> Space[Any]:
+    if model == "linear":
+        return FeatureSpace(task, train, untuned)
+    if model in ("xgboost", "forest", "tree"):
+        return TreeSpace(task, boost_once if model == "xgboost" else train, untuned)
+    from thinwire.factoring.tune_networks import NetworkSpace
+
+    return NetworkSpace(task, model, train)
+
+
+def _nothing_fits(goal: Goal, least: Trial) -> UserError:
+    report = least.bundle.cloud.report
+    header = report["bytes"]["payload"] - report["bytes"]["body"]
+    advice = "Allow more bytes."
+    if header > least.payload / 3:
+        advice = "Allow more bytes, or raise max_delay so that more ticks share a header."
+    return UserError(
+        f"--max-bytes: no model fits in {goal.max_bytes:g} payload bytes a prediction. The least "
+        f"found is {least.payload + 0.005:.2f}, from {', '.join(least.bundle.devices)}. Of that, "
+        f"{header:.2f} is headers, in {report['frame_ticks']}-tick frames. {advice}"
+    )
+
+
+def _report(search: Search[Any], best: Trial, has_own_test: bool) -> dict[str, Any]:
+    """Score every trial on the test rows, now that the choice is made."""
+    task, trials = search.task, search.trials
+    sent = [
+        (measure(trial.bundle, task.test) if has_own_test else trial.bundle.cloud.report)["bytes"]
+        for trial in trials
+    ]
+    rows = [_row(search, trial, own) for trial, own in zip(trials, sent, strict=True)]
+    untuned = training_report(task, trials[0].bundle)
+    before, after = untuned["test"], rows[trials.index(best)]["test"]["score"]
+    return {
+        "metric": untuned["metric"],
+        "chosen": trials.index(best),
+        "trials": rows,
+        "failures": search.failures,
+        "untuned": {"bytes": sent[0], "silent": untuned["silent"]},
+        "loss": before - after if task.classes else (after - before) / max(before, 1e-15),
+    }
+
+
+def _row(search: Search[Any], trial: Trial, sent: dict[str, Any]) -> dict[str, Any]:
+    task, bundle = search.task, trial.bundle
+    validation, test = (
+        score(task, predictions(bundle, table), task.answers(table))
+        for table in (task.validation, task.test)
+    )
+    beaten = any(
+        (other.payload, other.loss) < (trial.payload, trial.loss) and other.loss <= trial.loss
+        for other in search.trials
+    )
+    return {
+        "settings": {} if trial.settings is None else search.space.describe(trial.settings),
+        "devices": list(bundle.devices),
+        "features": len(sent_features(bundle)),
+        "scout": trial.scout,
+        "validation": {
+            "score": validation,
+            "loss": trial.loss,
+            "loss_bound": trial.loss_bound,
+            "payload": trial.payload,
+        },
+        "test": {"score": test, "body": sent["body"], "payload": sent["payload"]},
+        "frontier": not beaten,
+    }

@@ -1,0 +1,74 @@
+"""Smaller networks: fewer outputs, fewer bits, a higher price on bytes, and fewer devices."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from thinwire.bundle.bundle import Bundle
+from thinwire.factoring.neural.kinds import default_settings
+from thinwire.factoring.training_task import Task
+from thinwire.factoring.tune_features import narrowed, sent_features, worth_keeping
+
+_RATE_FACTOR = 4
+_LEAST_RATE_WEIGHT = 1e-4
+_MOST_RATE_WEIGHT = 1.0
+_LEAST_BODY_SHARE = 0.1
+"""Below this share of the payload, a shorter body is not worth training for."""
+
+
+@dataclass(frozen=True, slots=True)
+class Narrowing:
+    """The features that a network may use, and the settings of its links."""
+
+    features: frozenset[str]
+    k: int
+    bits: int
+    rate_weight: float
+
+
+class NetworkSpace:
+    """Networks that send less and less. Every trial learns from all rows."""
+
+    has_scouts = False
+
+    def __init__(self, task: Task, kind: str, train: "partial[Bundle]") -> None:
+        self._task, self._train = task, train
+        given = train.keywords.get("rate_weight")
+        self._rate_weight = default_settings(task, kind).rate_weight if given is None else given
+
+    def start(self) -> None:
+        return None
+
+    def steps(
+        self, settings: Narrowing | None, bundle: Bundle, share: float
+    ) -> Iterator[Narrowing]:
+        report = bundle.cloud.report
+        if settings is None:
+            links = [report["network"]["nodes"][device] for device in bundle.devices]
+            k, bits = (min(link[key] for link in links) for key in ("k", "bits"))
+            settings = Narrowing(sent_features(bundle), k, bits, self._rate_weight)
+        kept = worth_keeping(self._task, bundle, share, whole_devices=True)
+        if kept != sent_features(bundle):
+            yield replace(settings, features=kept)
+        if report["bytes"]["body"] < _LEAST_BODY_SHARE * report["bytes"]["payload"]:
+            return
+        if settings.k > 1:
+            yield replace(settings, k=settings.k * 2 // 3)
+        if settings.bits > 1:
+            yield replace(settings, bits=min(settings.bits * 3 // 4, 6))
+        weight = max(settings.rate_weight * _RATE_FACTOR, _LEAST_RATE_WEIGHT)
+        if report["bytes"]["mixed_radix"] is not None and weight <= _MOST_RATE_WEIGHT:
+            yield replace(settings, rate_weight=weight)
+
+    def fit(self, settings: Narrowing, scout: bool) -> Bundle:
+        task = self._task
+        training, validation, test = (
+            narrowed(table, settings.features)
+            for table in (task.training, task.validation, task.test)
+        )
+        task = replace(task, training=training, validation=validation, test=test)
+        return self._train(task, **self.describe(settings))
+
+    def describe(self, settings: Narrowing) -> dict[str, Any]:
+        return {"k": settings.k, "bits": settings.bits, "rate_weight": settings.rate_weight}
