@@ -22,7 +22,7 @@ from thinwire.operators.errors import UserError
 from thinwire.operators.output import Label, Link, Output
 
 _ZERO = float(np.float32(1e-35))
-"""LightGBM reads whatever is this close to zero as zero."""
+"""In dense input, LightGBM reads whatever is this close to zero as zero."""
 _CATEGORICAL, _DEFAULT_LEFT = 1, 2
 _NOTHING_IS_MISSING, _ZERO_IS_MISSING = 0, 1
 
@@ -48,14 +48,14 @@ def read(model: Any, inputs: Sequence[Input]) -> tuple[Front, Estimator]:
 
 
 def read_estimator(model: Any, sparse: bool = False) -> Estimator:
-    """Read the trees, up to the best round if training stopped early. Sparse input is the same."""
+    """Read the trees, up to the best round if training stopped early."""
     booster = _booster(model)
     header, *blocks = booster.model_to_string().partition("\nend of trees")[0].split("\nTree=")
     if not blocks:
         raise untrained(model)
     settings = _pairs(header)
     outputs = int(settings["num_tree_per_iteration"])
-    trees = [_tree(_pairs(block), t % outputs) for t, block in enumerate(blocks)]
+    trees = [_tree(_pairs(block), t % outputs, sparse) for t, block in enumerate(blocks)]
     divisor = len(trees) // outputs if "average_output" in settings else 1
     objective = settings.get("objective") or "custom"
     output = _output(model, objective, outputs)
@@ -100,7 +100,7 @@ def _output(model: Any, objective: str, outputs: int) -> Output:
     return Output(None, "square" if "sqrt" in words else _REGRESSION_LINKS.get(name, "identity"))
 
 
-def _tree(stored: dict[str, str], output: int) -> Tree:
+def _tree(stored: dict[str, str], output: int, sparse: bool) -> Tree:
     if stored.get("is_linear") == "1":
         raise UserError(
             "linear trees need the raw values in their leaves, so intervals cannot carry them. "
@@ -124,11 +124,13 @@ def _tree(stored: dict[str, str], output: int) -> Tree:
             sets[node] = bitset_members(words[bounds[which] : bounds[which + 1]])
     # A model that met no gaps in training reads a missing value as zero.
     missing_left = np.where(missing == _NOTHING_IS_MISSING, threshold >= 0, kinds & _DEFAULT_LEFT)
-    around_zero = np.where(threshold >= 0, _ZERO, np.nextafter(-_ZERO, -1))
+    if not sparse:
+        around_zero = np.where(threshold >= 0, _ZERO, np.nextafter(-_ZERO, -1))
+        threshold = np.where(np.abs(threshold) <= _ZERO, around_zero, threshold)
     left, right = (numbers(f"{side}_child") for side in ("left", "right"))
     return Tree(
         column=with_leaves(numbers("split_feature")),
-        threshold=with_leaves(np.where(np.abs(threshold) <= _ZERO, around_zero, threshold)),
+        threshold=with_leaves(threshold),
         missing_left=with_leaves((missing_left > 0) & ~by_set),
         left=with_leaves(np.where(left < 0, len(kinds) + ~left, left), -1),
         right=with_leaves(np.where(right < 0, len(kinds) + ~right, right), -1),

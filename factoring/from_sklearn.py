@@ -23,7 +23,7 @@ from thinwire.factoring.source import (
     several_targets,
     untrained,
 )
-from thinwire.factoring.transformers import Routing, flatten
+from thinwire.factoring.transformers import Routing, flatten, needed_inputs
 from thinwire.operators.blocks import Floats
 from thinwire.operators.errors import UserError
 from thinwire.operators.output import Link, Output
@@ -47,7 +47,10 @@ def feature_names(model: Any) -> tuple[list[str] | None, int]:
         return named
     if not hasattr(first, "n_features_in_"):
         raise untrained(first)
-    return list(getattr(first, "feature_names_in_", ())) or None, first.n_features_in_
+    if not hasattr(first, "feature_names_in_"):
+        return None, first.n_features_in_
+    names = first.feature_names_in_[needed_inputs(first)].tolist()
+    return names, len(names)
 
 
 def read(model: Any, inputs: Sequence[Input]) -> tuple[Front, Estimator]:
@@ -59,7 +62,12 @@ def read(model: Any, inputs: Sequence[Input]) -> tuple[Front, Estimator]:
         return alone
 
     routing = Routing(inputs)
-    columns = routing.start
+    first = [*steps, last][0]
+    needed = needed_inputs(first)
+    # A column that the first step drops is never looked at, so any other can hold its place.
+    columns = [routing.start[0]] * first.n_features_in_
+    for place, column in zip(needed, routing.start, strict=True):
+        columns[place] = column
     for step in steps:
         columns = routing.through(step, columns)
     estimator: Estimator = importer.read_estimator(last, routing.sparse)
@@ -71,7 +79,7 @@ def read(model: Any, inputs: Sequence[Input]) -> tuple[Front, Estimator]:
         coded = [column for column, is_ in zip(columns, last.is_categorical_, strict=True) if is_]
         rest = [columns[i] for i in np.flatnonzero(~last.is_categorical_)]
         columns = routing.through(inner.named_transformers_["encoder"], coded) + rest
-    names = getattr([*steps, last][0], "feature_names_in_", range(len(inputs)))
+    names = getattr(first, "feature_names_in_", np.arange(len(inputs)))[needed]
 
     def feed(values: Values) -> Any:
         # Transformers choose columns by name and keep each one's type, which takes a data frame.

@@ -44,6 +44,14 @@ def flatten(step: Any) -> list[Any]:
     return [] if idle or step is None or step == "passthrough" else [step]
 
 
+def needed_inputs(first: Any) -> list[int]:
+    """Return the inputs that a first step reads. One that picks by name needs no others."""
+    if not (isinstance(first, ColumnTransformer) and hasattr(first, "feature_names_in_")):
+        return list(range(first.n_features_in_))
+    kept = [name for name, inner, _ in first.transformers_ if inner != "drop"]
+    return sorted({int(i) for name in kept for i in first._transformer_to_input_indices[name]})
+
+
 class Routing:
     """Traces columns, and notes on the way what the transformers know."""
 

@@ -67,10 +67,9 @@ def _through(link: Link, scores: Scores) -> Scores:
     if link == "exp":
         return np.exp(scores)
     if link == "sigmoid":
-        return 1 / (1 + np.exp(-scores))
+        return np.asarray(1 / (1 + np.exp(-scores)))
     if link == "softplus":
-        softened: Scores = np.logaddexp(0, scores)
-        return softened
+        return np.asarray(np.logaddexp(0, scores))
     if link == "square":
         return scores * np.abs(scores)
     if link == "softmax":

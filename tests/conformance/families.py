@@ -118,6 +118,11 @@ def lightgbm_behind_scaler(data, task):
     return behind(one_hot(data, RobustScaler()), lightgbm_model(task), data, task)
 
 
+@family("binary")
+def lightgbm_behind_sparse_one_hot(data, task):
+    return behind(one_hot(data, sparse_threshold=1.0), lightgbm_model(task), data, task)
+
+
 @family("regression")
 def lightgbm_behind_ordinal_encoder(data, task):
     return behind(ordinal(data), lightgbm_model(task), data, task)

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from threadpoolctl import threadpool_limits
 
 from tests.conformance import datasets
 from tests.conformance.families import FAMILIES, same
@@ -25,7 +24,7 @@ def case(request, tmp_path_factory):
         data = datasets.beijing(request.getfixturevalue("data_dir"))
     else:
         data = datasets.simulated()
-    with threadpool_limits(1), warnings.catch_warnings():
+    with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         trained = FAMILIES[name][0](data, task)
         # Two levels of gateways, and one device that speaks to the cloud directly.
