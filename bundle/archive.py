@@ -31,9 +31,17 @@ KINDS = {
     "Channel": "operators.channels",
     "Cloud": "bundle.bundle",
     "Feature": "operators.features",
+    "Graph": "operators.networks",
     "IntervalEncoder": "operators.intervals",
+    "MonolithHead": "operators.networks",
+    "NetworkEncoder": "operators.networks",
+    "NetworkHead": "operators.networks",
+    "NetworkMerger": "operators.networks",
     "Output": "operators.output",
     "Part": "bundle.bundle",
+    "Receiving": "operators.networks",
+    "Scaling": "operators.networks",
+    "Sending": "operators.networks",
     "SumEncoder": "operators.sums",
     "Tables": "operators.tables",
     "TreeHead": "operators.trees",
@@ -53,8 +61,8 @@ def digest(value: Any) -> bytes:
     return hashlib.sha256(json.dumps(_flatten(value, summarise)).encode()).digest()
 
 
-def write(path: Path, members: Mapping[str, Any]) -> None:
-    """Write an archive, replacing `path` only once it is whole."""
+def pack(members: Mapping[str, Any]) -> bytes:
+    """Return the bytes of an archive."""
     body = io.BytesIO()
     with zipfile.ZipFile(body, "w") as packed:
 
@@ -72,28 +80,34 @@ def write(path: Path, members: Mapping[str, Any]) -> None:
             put(f"{name}.json", json.dumps(_flatten(value, put_array)).encode())
 
     content = body.getvalue()
+    return _PREFIX.pack(MAGIC, VERSION, hashlib.sha256(content).digest()) + content
+
+
+def write_file(path: Path, content: bytes) -> None:
+    """Replace `path` only once the new file is whole."""
     unfinished = path.with_name(f".{path.name}.part")
     try:
-        unfinished.write_bytes(
-            _PREFIX.pack(MAGIC, VERSION, hashlib.sha256(content).digest()) + content
-        )
+        unfinished.write_bytes(content)
         unfinished.replace(path)
     except OSError as error:
         unfinished.unlink(missing_ok=True)
         raise UserError(f"{path}: cannot write the bundle: {error.strerror}.") from error
 
 
-class Archive:
-    """A verified archive whose members are built when asked for."""
+def read_file(path: Path) -> bytes:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise UserError(f"{path}: expected a bundle of at most 4 GB.")
+        return path.read_bytes()
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror}.") from error
 
-    def __init__(self, path: Path) -> None:
+
+class Archive:
+    """A verified archive whose members are built when asked for. `path` names it in messages."""
+
+    def __init__(self, content: bytes, path: str) -> None:
         self._path = path
-        try:
-            if path.stat().st_size > MAX_BYTES:
-                raise UserError(f"{path}: expected a bundle of at most 4 GB.")
-            content = path.read_bytes()
-        except OSError as error:
-            raise UserError(f"{path}: {error.strerror}.") from error
         magic, version, expected = _PREFIX.unpack(content[: _PREFIX.size].ljust(_PREFIX.size))
         if magic != MAGIC:
             raise UserError(

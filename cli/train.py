@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from thinwire.cli.console import PATH, option, result, table, thinwire_command
+from thinwire.cli.network_options import network_choices, network_options
 from thinwire.operators.errors import UserError
 
 
@@ -13,7 +14,12 @@ from thinwire.operators.errors import UserError
 @click.argument("pipeline", type=PATH)
 @click.argument("recordings", type=PATH, nargs=-1, required=True)
 @option("-o", "--output", type=PATH, required=True, help="The bundle to write.")
-@option("--model", default="xgboost", metavar="KIND", help="xgboost, forest, tree or linear.")
+@option(
+    "--model",
+    default="xgboost",
+    metavar="KIND",
+    help="xgboost, forest, tree, linear; or a network: mlp, lstm, conv, ppr.",
+)
 @option("--test", type=PATH, multiple=True, help="Score on this recording, not on held-out rows.")
 @option(
     "--holdout",
@@ -27,6 +33,7 @@ from thinwire.operators.errors import UserError
     help="By default, text and up to 20 whole numbers are classes.",
 )
 @option("--seed", type=click.IntRange(0, 2**31 - 1), default=0, help="For every random choice.")
+@network_options
 def command(
     pipeline: Path,
     recordings: tuple[Path, ...],
@@ -39,6 +46,7 @@ def command(
 
     if not output.parent.is_dir():
         raise UserError(f"{output}: there is no folder {output.parent}. Create it first.")
+    choices = network_choices(choices, output)
     bundle = train(pipeline, list(recordings), test=list(test) or None, **choices)
     bundle.save(output)
     report = bundle.cloud.report

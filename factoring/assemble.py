@@ -29,6 +29,7 @@ def assemble(
     output: Output,
     description: str,
     mergers: Mapping[str, Merger] | None = None,
+    look_back: int = 1,
 ) -> Bundle:
     """Build a bundle, with coding tables learnt from `table` and a report measured on it.
 
@@ -47,7 +48,7 @@ def assemble(
         )
 
     parts = {name: part(name) for name in table.pipeline.devices}
-    cloud = Cloud(head, output, part(None))
+    cloud = Cloud(head, output, part(None), look_back=look_back)
     untabled = Bundle(table.pipeline, dict(parts), cloud)
     for node in map(untabled.node, table.pipeline.devices):
         if node.devices and node.alphabets is not None:

@@ -80,6 +80,12 @@ def spread(count: int, most: int) -> Ints:
     return np.sort(np.random.default_rng(0).choice(count, most, replace=False))
 
 
+def with_past(bundle: Bundle, table: FeatureTable, rows: Ints) -> tuple[FeatureTable, Ints]:
+    """Return some rows with those that the head looks back on, and where the former are."""
+    needed = np.unique((rows - np.arange(bundle.cloud.look_back)[:, None]).clip(min=0))
+    return table.take(needed), needed.searchsorted(rows)
+
+
 def _sample_frames(table: FeatureTable, frame_ticks: int) -> tuple[Ints, Ints]:
     """Return the rows of some of the table's frames, and where each frame starts among them."""
     index = np.arange(len(table))
@@ -161,12 +167,14 @@ def _entropies(partials: Partials, bounds: Ints) -> Any:
 
 def _silence(bundle: Bundle, table: FeatureTable) -> dict[str, Any]:
     most = min(max(_SILENT_PREDICTIONS // len(bundle.devices), 200), _MAX_SILENT_ROWS)
-    sample = table.take(spread(len(table), most))
+    needed, chosen = with_past(bundle, table, spread(len(table), most))
+    sample = needed.take(chosen)
     output = bundle.cloud.output
-    sent = [node.partials(sample.values) for node in bundle.inputs]
+    sent = [node.partials(needed.values) for node in bundle.inputs]
 
     def predict(stack: list[Partials]) -> tuple[Any, dict[str, Any] | None]:
-        prediction = bundle.predict(np.concatenate(stack), sample.ticks).prediction
+        stacked = bundle.with_history(np.concatenate(stack), needed.site_index, needed.ticks)
+        prediction = bundle.predict(stacked[:, chosen], sample.ticks).prediction
         if sample.target is None:
             return prediction, None
         scorer = Scorer(output)
@@ -177,7 +185,7 @@ def _silence(bundle: Bundle, table: FeatureTable) -> dict[str, Any]:
     silent = {}
     for i, node in enumerate(bundle.inputs):
         for device in node.devices:
-            without = node.partials(sample.values, {device})
+            without = node.partials(needed.values, {device})
             prediction, score = predict([*sent[:i], without, *sent[i + 1 :]])
             if output.classes is None:
                 change = {"rmse": float(np.sqrt(np.square(prediction - full, dtype=float).mean()))}

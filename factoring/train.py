@@ -6,6 +6,7 @@ from typing import Any
 
 from thinwire.bundle.bundle import Bundle
 from thinwire.bundle.pipeline import PipelineLike
+from thinwire.factoring.neural.kinds import prepare_pipeline
 from thinwire.factoring.training_scores import training_report
 from thinwire.factoring.training_task import prepare_task
 from thinwire.operators.errors import UserError, suggest
@@ -16,6 +17,10 @@ KINDS = {
     "forest": "train_sklearn:train_forest",
     "tree": "train_sklearn:train_tree",
     "linear": "train_sklearn:train_linear",
+    "mlp": "neural.kinds:train_mlp",
+    "lstm": "neural.kinds:train_lstm",
+    "conv": "neural.kinds:train_conv",
+    "ppr": "neural.kinds:train_ppr",
 }
 """For each kind of model, the function in this package that turns a `Task` into a bundle.
 
@@ -44,6 +49,8 @@ def train(
             f'--model: expected one of {", ".join(KINDS)}, got "{model}".{suggest(model, KINDS)}'
         )
     fit: Callable[..., Bundle] = resolve_name(f"thinwire.factoring.{KINDS[model]}")
+    if KINDS[model].startswith("neural."):
+        pipeline = prepare_pipeline(pipeline, model, settings)
     task = prepare_task(
         pipeline, recordings, test=test, holdout=holdout, predict=predict, seed=seed
     )

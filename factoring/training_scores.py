@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from thinwire.bundle.bundle import Bundle
+from thinwire.factoring.report import with_past
 from thinwire.factoring.table import FeatureTable
 from thinwire.factoring.training_task import Task
 from thinwire.operators.features import Feature
@@ -18,7 +19,9 @@ MAX_SILENT_CELLS = 2_000_000
 
 def predictions(bundle: Bundle, table: FeatureTable, silent: Collection[str] = ()) -> NDArray[Any]:
     """Return a number or a class index for each row."""
-    return bundle.predict(bundle.partials(table.values, silent), table.ticks).prediction
+    stacked = bundle.partials(table.values, silent)
+    stacked = bundle.with_history(stacked, table.site_index, table.ticks)
+    return bundle.predict(stacked, table.ticks).prediction
 
 
 def score(task: Task, predicted: NDArray[Any], answers: NDArray[Any]) -> float:
@@ -34,14 +37,15 @@ def training_report(task: Task, bundle: Bundle) -> dict[str, Any]:
     answers = {name: task.answers(table) for name, table in parts.items()}
     predicted = predictions(bundle, task.test)
     every = -(-len(task.test) * len(bundle.devices) // MAX_SILENT_CELLS)
-    sample = task.test.take(slice(None, None, every))
+    sample, chosen = with_past(bundle, task.test, np.arange(0, len(task.test), every))
+    sampled = answers["test"][::every]
     return {
         "metric": "rmse" if task.classes is None else "accuracy",
         "validation": score(task, predictions(bundle, task.validation), answers["validation"]),
         "test": score(task, predicted, answers["test"]),
         "baseline": _baseline(task, answers["training"], answers["test"]),
         "silent": {
-            device: score(task, predictions(bundle, sample, [device]), answers["test"][::every])
+            device: score(task, predictions(bundle, sample, [device])[chosen], sampled)
             for device in bundle.devices
         },
         "classes": _by_class(task, answers, predicted),

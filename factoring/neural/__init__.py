@@ -1,0 +1,1 @@
+"""Networks built for the hierarchy: trained in JAX, compressed, and exported to ONNX."""

@@ -1,0 +1,182 @@
+"""The kinds of network that `train` offers, and their defaults. JAX is imported on first use."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from importlib.metadata import version
+from importlib.util import find_spec
+from math import ceil
+from typing import Any
+
+from thinwire.bundle.bundle import Bundle
+from thinwire.bundle.pipeline import Pipeline, PipelineLike, load_pipeline
+from thinwire.factoring.neural import architectures
+from thinwire.factoring.neural.architectures import Architecture, perceptron
+from thinwire.factoring.neural.inputs import learn_inputs
+from thinwire.factoring.neural.settings import Settings, check_range, refusal
+from thinwire.factoring.neural.wiring import wire
+from thinwire.factoring.training_task import Task
+from thinwire.operators.errors import UserError
+from thinwire.operators.networks import FLOAT_BITS
+
+DEFAULT_LOOK_BACK = {"lstm": 8, "conv": 16}
+
+
+def require_extra() -> None:
+    """Refuse to start without what training needs."""
+    if not all(map(find_spec, ("jax", "optax", "onnx"))):
+        raise UserError('training a network needs JAX: pip install "thinwire[neural]"')
+
+
+def prepare_pipeline(source: PipelineLike, kind: str, choices: Mapping[str, Any]) -> Pipeline:
+    """Return the pipeline with raw windows, if the kind needs them and it has none."""
+    require_extra()
+    pipeline, look_back = load_pipeline(source), choices.get("look_back")
+    if kind not in DEFAULT_LOOK_BACK or choices.get("placement") == "cloud":
+        return pipeline
+    tables = dict(pipeline.source)
+    if "window" not in tables:
+        check_range("look_back", length := look_back or DEFAULT_LOOK_BACK[kind])
+        tables["window"] = {"length": int(length), "features": ["value", "raw"]}
+        return load_pipeline(tables, pipeline.origin)
+    if look_back is not None:
+        raise UserError(
+            f"--look-back: the devices look back over the [window] in {pipeline.origin}. Set its "
+            "length there, and leave the option out."
+        )
+    declared = [own.feature for each in pipeline.features.windows.values() for own in each]
+    if any(feature.kind == "sample" for feature in declared):
+        return pipeline
+
+    def with_raw(keys: Mapping[str, Any]) -> dict[str, Any]:
+        listed = keys["features"]
+        return {**keys, "features": [*([listed] if isinstance(listed, str) else listed), "raw"]}
+
+    tables["window"] = with_raw({"features": [], **tables["window"]})
+    tables["devices"] = {
+        name: with_raw(keys) if keys.get("features") else keys
+        for name, keys in tables["devices"].items()
+    }
+    return load_pipeline(tables, pipeline.origin)
+
+
+def default_settings(task: Task, kind: str) -> Settings:
+    """Return the settings of a kind, for classes or for a number."""
+    settings = Settings(rate_weight=0.01 if task.classes else 0.0002, noise=0.0)
+    if kind == "lstm":
+        return replace(settings, widths=(32,), batch=128)
+    if kind == "conv":
+        return replace(
+            settings,
+            widths=(64, 96, 128),
+            cloud_widths=(64,),
+            rate_weight=settings.rate_weight / 10,
+            batch=64,
+            weight_decay=0.05,
+            noise=0.1,
+            time_scaling=0.2,
+            drift=0.3,
+        )
+    return replace(settings, rate_weight=0, learning_rate=0.01) if kind == "ppr" else settings
+
+
+def train_mlp(task: Task, **choices: Any) -> Bundle:
+    """Return the bundle of a perceptron on each device, on each gateway and in the cloud."""
+
+    def build(settings: Settings) -> Architecture:
+        local, cloud = perceptron(settings.widths), perceptron(settings.cloud_widths)
+        return Architecture("Hierarchical MLP", local, local, cloud)
+
+    return train_network(task, build, "mlp", **choices)
+
+
+def train_lstm(task: Task, **choices: Any) -> Bundle:
+    """Return the bundle of an LSTM over raw windows on each device, or of one in the cloud."""
+
+    def on_devices(settings: Settings) -> Architecture:
+        if settings.int8:
+            raise UserError(
+                "--int8: an LSTM's gates stay in floats, so its codes could differ between CPUs. "
+                "Use --placement cloud or --model conv, or leave the option out."
+            )
+        device = architectures.recurrent(_some(settings, "widths"))
+        gateway, cloud = perceptron(Settings.widths), perceptron(settings.cloud_widths)
+        return Architecture("LSTM on the devices", device, gateway, cloud, windows=True)
+
+    def in_cloud(settings: Settings) -> Architecture:
+        local = perceptron(settings.widths)
+        cloud = architectures.recurrent(_some(settings, "cloud_widths"))
+        look_back = int(settings.look_back or DEFAULT_LOOK_BACK["lstm"])
+        return Architecture("LSTM in the cloud", local, local, cloud, look_back=look_back)
+
+    if choices.get("placement") == "cloud":
+        return train_network(task, in_cloud, "cloud lstm", **choices)
+    return train_network(task, on_devices, "lstm", **choices)
+
+
+def train_conv(task: Task, **choices: Any) -> Bundle:
+    """Return the bundle of depthwise-separable convolutions over each device's raw windows."""
+
+    def build(settings: Settings) -> Architecture:
+        device = architectures.separable(_some(settings, "widths"))
+        gateway, cloud = perceptron(Settings.widths), perceptron(settings.cloud_widths)
+        return Architecture("Separable convolutions", device, gateway, cloud, windows=True)
+
+    return train_network(task, build, "conv", **choices)
+
+
+def train_ppr(task: Task, **choices: Any) -> Bundle:
+    """Return the bundle of projection pursuit along `k` directions."""
+    for name in ("widths", "cloud_widths", "prune"):
+        if choices.get(name):
+            raise refusal(name, "nothing for ppr, which has no hidden layer", choices[name])
+    if isinstance(k := choices.get("k"), Mapping):
+        raise refusal("k", "one number for ppr, whose devices share their directions", k)
+    directions = (min(max(len(task.classes or ()), 4), 16)) if k is None else k
+
+    def build(settings: Settings) -> Architecture:
+        devices = learn_inputs(task.training, windows=False).keys() - {None}
+        senders = len(wire(task.training.pipeline, devices, settings, directions, FLOAT_BITS))
+        cloud = architectures.ridge_splines(senders, directions)
+        return Architecture("Projection pursuit", perceptron(()), architectures.summing, cloud)
+
+    return train_network(task, build, "ppr", **choices | {"k": directions})
+
+
+def train_network(
+    task: Task, build: Callable[[Settings], Architecture], kind: str = "mlp", **choices: Any
+) -> Bundle:
+    """Train any architecture over the hierarchy, with the defaults of `kind`.
+
+    `choices` are fields of `Settings`, and the arguments of `teacher.find_teacher`.
+    """
+    require_extra()
+    from thinwire.factoring.neural.hierarchy import Hierarchy
+    from thinwire.factoring.neural.loop import Goal, fit
+
+    settings = default_settings(task, kind).changed(choices)
+    architecture, table = build(settings), task.training
+    inputs = learn_inputs(table, architecture.windows)
+    devices = [owner for owner in inputs if owner]
+    top = wire(table.pipeline, devices, settings, *_default_link(task, kind, len(devices)))
+    teach = None
+    model = Hierarchy(table, inputs, top, architecture, settings, Goal.of(task, teach))
+    bundle = model.bundle(fit(model, task, settings, teach), table)
+    bundle.cloud.report["network"] |= {"onnxruntime": version("onnxruntime")}
+    return bundle
+
+
+def _default_link(task: Task, kind: str, devices: int) -> tuple[int, int]:
+    """Return `k` and `bits`. The fewer devices there are, the more each has to say."""
+    if kind == "ppr":
+        return 1, FLOAT_BITS
+    if task.classes is None:
+        return max(ceil(4 / max(devices, 1)), 2), 4
+    if kind == "conv":
+        return max(ceil(16 / max(devices, 1)), 4), 4
+    return max(ceil(12 / max(devices, 1)), 3), 2
+
+
+def _some(settings: Settings, name: str) -> list[int]:
+    if not (widths := list(getattr(settings, name))):
+        raise refusal(name, "at least one width", widths)
+    return widths
