@@ -7,6 +7,7 @@ import click
 
 from thinwire.cli import train
 from thinwire.cli.console import PATH, option, progress_bar, result, table, thinwire_command
+from thinwire.cli.network_options import network_choices
 
 
 @thinwire_command
@@ -35,10 +36,10 @@ def command(
         check_output(path)
     if report and report.resolve() == output.resolve():
         raise click.UsageError(f"--report: {report} is also the bundle. Give it its own name.")
+    choices = network_choices(choices, output)
     with progress_bar("Training models") as progress:
-        given = {name: value for name, value in choices.items() if value is not None}
         bundle = tune(
-            pipeline, list(recordings), test=list(test) or None, progress=progress, **given
+            pipeline, list(recordings), test=list(test) or None, progress=progress, **choices
         )
     bundle.save(output)
     if report:
@@ -82,6 +83,8 @@ def _describe(facts: dict[str, Any]) -> str:
     if not tuning["chosen"]:
         lines = [f"None of {len(trials) - 1} other models was safely better than the untuned one."]
     lines.append(table(header, rows))
+    if tuning["chosen"]:
+        lines.append("The limit holds with every device heard. It does not cover a silent one.")
     if tuning["max_loss"] is not None and tuning["loss"] > tuning["max_loss"]:
         lines.append(
             f"The loss is {chosen['validation']['loss']:.4f} on the validation rows, but "

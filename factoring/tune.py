@@ -29,12 +29,14 @@ from typing import Any
 
 from thinwire.bundle.bundle import Bundle
 from thinwire.bundle.pipeline import PipelineLike
+from thinwire.factoring.neural.kinds import prepare_pipeline
 from thinwire.factoring.report import measure
 from thinwire.factoring.table import feature_table
 from thinwire.factoring.train import KINDS
 from thinwire.factoring.training_scores import predictions, score, training_report
 from thinwire.factoring.training_task import Task, prepare_task
 from thinwire.factoring.tune_features import sent_features
+from thinwire.factoring.tune_networks import NetworkSpace
 from thinwire.factoring.tune_search import Goal, Search, Space, Trial
 from thinwire.factoring.tune_trees import FeatureSpace, TreeSpace, boost_once
 from thinwire.operators.errors import UserError, suggest
@@ -69,6 +71,8 @@ def tune(
             f'--model: expected one of {", ".join(KINDS)}, got "{model}".{suggest(model, KINDS)}'
         )
     train = partial(resolve_name(f"thinwire.factoring.{KINDS[model]}"), **settings)
+    if KINDS[model].startswith("neural."):
+        pipeline = prepare_pipeline(pipeline, model, settings)
     task = prepare_task(
         pipeline, recordings, test=test, holdout=holdout, predict=predict, seed=seed
     )
@@ -115,8 +119,6 @@ def _space(model: str, task: Task, train: "partial[Bundle]", untuned: Bundle) ->
         return FeatureSpace(task, train, untuned)
     if model in ("xgboost", "forest", "tree"):
         return TreeSpace(task, boost_once if model == "xgboost" else train, untuned)
-    from thinwire.factoring.tune_networks import NetworkSpace
-
     return NetworkSpace(task, model, train)
 
 

@@ -52,6 +52,12 @@ def sent_features(bundle: Bundle) -> frozenset[str]:
     return frozenset(feature.name for part in bundle.parts.values() for feature in part.features)
 
 
+def mostly_headers(bundle: Bundle) -> bool:
+    """Whether the body is so small a part of the payload that only fewer devices will help."""
+    sent = bundle.cloud.report["bytes"]
+    return bool(sent["body"] < 0.1 * sent["payload"])
+
+
 def narrowed(table: FeatureTable, kept: Collection[str]) -> FeatureTable:
     """Return a table with only some of the devices' features. The calendar is free, and stays."""
     names = [name for name in table.values if name in kept or table.owners[name] is None]

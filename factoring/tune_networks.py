@@ -8,13 +8,11 @@ from typing import Any
 from thinwire.bundle.bundle import Bundle
 from thinwire.factoring.neural.kinds import default_settings
 from thinwire.factoring.training_task import Task
-from thinwire.factoring.tune_features import narrowed, sent_features, worth_keeping
+from thinwire.factoring.tune_features import mostly_headers, narrowed, sent_features, worth_keeping
 
 _RATE_FACTOR = 4
 _LEAST_RATE_WEIGHT = 1e-4
 _MOST_RATE_WEIGHT = 1.0
-_LEAST_BODY_SHARE = 0.1
-"""Below this share of the payload, a shorter body is not worth training for."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,11 +45,13 @@ class NetworkSpace:
         if settings is None:
             links = [report["network"]["nodes"][device] for device in bundle.devices]
             k, bits = (min(link[key] for link in links) for key in ("k", "bits"))
-            settings = Narrowing(sent_features(bundle), k, bits, self._rate_weight)
-        kept = worth_keeping(self._task, bundle, share, whole_devices=True)
-        if kept != sent_features(bundle):
-            yield replace(settings, features=kept)
-        if report["bytes"]["body"] < _LEAST_BODY_SHARE * report["bytes"]["payload"]:
+            settings = Narrowing(frozenset(self._task.training.values), k, bits, self._rate_weight)
+        # A teacher needs every feature, and is given the same tables as its student.
+        if not self._train.keywords.get("teacher"):
+            kept = worth_keeping(self._task, bundle, share, whole_devices=True)
+            if kept != sent_features(bundle):
+                yield replace(settings, features=kept)
+        if mostly_headers(bundle):
             return
         if settings.k > 1:
             yield replace(settings, k=settings.k * 2 // 3)

@@ -110,10 +110,11 @@ class Search(Generic[S]):
         return best if self.goal.rank(best)[0] < inf else None
 
     def _descend(self, first: Trial) -> None:
-        # One bad step may be chance, so the walk goes on until it is well past the limit.
+        # One bad step may be chance, so the walk goes on until the loss, even less its margin, is
+        # well past the limit.
         hopeless = max(first.loss, 0) + max(2 * self.goal.max_loss, 0.01)
         here, scout = first, self.space.has_scouts
-        while here.loss <= hopeless and len(self.trials) < MAX_TRIALS:
+        while 2 * here.loss - here.loss_bound <= hopeless and len(self.trials) < MAX_TRIALS:
             if here is not first and here.payload <= self.goal.max_bytes < inf:
                 break
             # Too fine a step might save nothing, and too coarse a one jumps far below the limit.

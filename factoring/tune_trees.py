@@ -18,7 +18,7 @@ from thinwire.factoring.table import FeatureTable
 from thinwire.factoring.train_examples import split_trained
 from thinwire.factoring.train_xgboost import Boosting
 from thinwire.factoring.training_task import Task
-from thinwire.factoring.tune_features import narrowed, sent_features, worth_keeping
+from thinwire.factoring.tune_features import mostly_headers, narrowed, sent_features, worth_keeping
 from thinwire.operators.blocks import Floats
 from thinwire.operators.intervals import IntervalEncoder
 
@@ -81,14 +81,18 @@ class TreeSpace(FeatureSpace):
 
     def start(self) -> Selection:
         codes = np.mean(np.concatenate([_alphabets(p) for p in self._untuned.parts.values()]))
+        if mostly_headers(self._untuned):
+            # Fine bins cost next to nothing then, and let fewer devices do the work.
+            codes = max(codes, 64)
         bins = min(BINS, key=lambda bins: abs(np.log(bins / codes)))
         return Selection(sent_features(self._untuned), bins)
 
     def steps(
         self, settings: Selection | None, bundle: Bundle, share: float
     ) -> Iterator[Selection]:
+        settings = settings or self.start()
         yield from super().steps(settings, bundle, share)
-        if settings and settings.bins and settings.bins > BINS[-1]:
+        if settings.bins and settings.bins > BINS[-1] and not mostly_headers(bundle):
             yield Selection(sent_features(bundle), BINS[BINS.index(settings.bins) + 1])
 
     def _edges(self, settings: Selection) -> dict[str, Floats]:

@@ -36,7 +36,7 @@ def describe_trial(trial: dict[str, Any]) -> str:
     counts = {"device": len(trial["devices"]), "feature": trial["features"]}
     words = [f"{count:,} {name}{'s' * (count != 1)}" for name, count in counts.items()]
     words += [f"{name.replace('_', ' ')} {value}" for name, value in trial["settings"].items()]
-    return ", ".join(words) + " (scout)" * trial["scout"]
+    return ", ".join(words) + (" (scout)" if trial["scout"] else "")
 
 
 def standing(report: dict[str, Any]) -> Standing:

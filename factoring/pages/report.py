@@ -47,7 +47,7 @@ def _headline(facts: dict[str, Any], compared: Standing) -> Markup:
     ours, floats = compared.contenders[0], compared.contenders[-1]
     needed = len(facts["silent"])
     figures = [
-        ("Payload bytes a prediction", f"{ours.payload:,.2f}"),
+        ("Payload a prediction", f"{ours.payload:,.2f} B"),
         ("Payload against float32", f"{ours.payload / floats.payload:.1%}"),
         ("Devices needed", f"{needed} of {needed + len(facts['unused'])}"),
     ]
@@ -85,8 +85,10 @@ def _goal(tuning: dict[str, Any]) -> str:
     if tuning["max_loss"] is None:
         goal = f"the best score within {tuning['max_bytes']:g} payload bytes"
     else:
-        what = "accuracy (in points)" if tuning["metric"] == "accuracy" else "RMSE"
-        goal = f"the fewest bytes within {100 * tuning['max_loss']:g}% of the untuned {what}"
+        limit = f"{100 * tuning['max_loss']:g}"
+        goal = f"the fewest bytes for at most {limit}% more RMSE"
+        if tuning["metric"] == "accuracy":
+            goal = f"the fewest bytes within {limit} point{'s' * (limit != '1')} of accuracy"
     return (
         f"The goal was {goal}. The model and the frontier were chosen on the validation rows, and "
         "are shown on the test rows, so the frontier may bend the wrong way in places."

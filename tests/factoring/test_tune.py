@@ -142,6 +142,14 @@ def test_encoders_of_raw_values_predict_as_the_model_of_bins_does(model):
         np.testing.assert_array_equal(predictions(bundle, table, silent), expected)
 
 
+def test_a_network_is_narrowed_through_its_own_settings():
+    rows = simulate(devices=2, channels=1, ticks=600)
+    small = {"k": 2, "bits": 1, "rate_weight": 0.5, "epochs": 2, "widths": [], "cloud_widths": []}
+    bundle = tune(simulated_pipeline(devices=2), rows, model="mlp", max_loss=0.99, **small)
+    assert chosen(bundle)["settings"] == {"k": 1, "bits": 1, "rate_weight": 0.5}
+    assert [len(node.alphabets) for node in bundle.inputs] == [1]
+
+
 def test_errors_that_come_in_a_burst_get_a_wider_margin_than_scattered_ones():
     none, burst = np.zeros(3000), np.arange(3000) < 30
     scattered = np.random.default_rng(0).permutation(burst)
