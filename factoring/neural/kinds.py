@@ -1,10 +1,13 @@
 """The kinds of network that `train` offers, and their defaults. JAX is imported on first use."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
 from math import ceil
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 from thinwire.bundle.bundle import Bundle
@@ -12,13 +15,24 @@ from thinwire.bundle.pipeline import Pipeline, PipelineLike, load_pipeline
 from thinwire.factoring.neural import architectures
 from thinwire.factoring.neural.architectures import Architecture, perceptron
 from thinwire.factoring.neural.inputs import learn_inputs
+from thinwire.factoring.neural.layers import Network
 from thinwire.factoring.neural.settings import Settings, check_range, refusal
 from thinwire.factoring.neural.wiring import wire
 from thinwire.factoring.training_task import Task
 from thinwire.operators.errors import UserError
 from thinwire.operators.networks import FLOAT_BITS
+from thinwire.operators.output import Label
 
 DEFAULT_LOOK_BACK = {"lstm": 8, "conv": 16}
+OUR_TEACHER = "auto"
+
+_FOR_TEACHERS = [
+    "teacher_features",
+    "teacher_classes",
+    "save_teacher",
+    "temperature",
+    "distil_weight",
+]
 
 
 def require_extra() -> None:
@@ -143,26 +157,98 @@ def train_ppr(task: Task, **choices: Any) -> Bundle:
 
 
 def train_network(
-    task: Task, build: Callable[[Settings], Architecture], kind: str = "mlp", **choices: Any
+    task: Task,
+    build: Callable[[Settings], Architecture],
+    kind: str = "mlp",
+    *,
+    teacher: object = None,
+    teacher_features: Sequence[str] | None = None,
+    teacher_classes: Sequence[Label] | None = None,
+    allow_pickle: bool = False,
+    save_teacher: str | PathLike[str] | None = None,
+    **choices: Any,
 ) -> Bundle:
-    """Train any architecture over the hierarchy, with the defaults of `kind`.
+    """Train any architecture over the hierarchy. `choices` change the `Settings` of `kind`.
 
-    `choices` are fields of `Settings`, and the arguments of `teacher.find_teacher`.
+    `teacher` is "auto" to train a monolithic one first, or what `teacher.read_teacher` takes.
     """
     require_extra()
     from thinwire.factoring.neural.hierarchy import Hierarchy
     from thinwire.factoring.neural.loop import Goal, fit
 
     settings = default_settings(task, kind).changed(choices)
+    for_teacher = {"teacher_features": teacher_features, "teacher_classes": teacher_classes}
+    _refuse_idle(kind, teacher, choices | for_teacher | {"save_teacher": save_teacher})
     architecture, table = build(settings), task.training
     inputs = learn_inputs(table, architecture.windows)
     devices = [owner for owner in inputs if owner]
     top = wire(table.pipeline, devices, settings, *_default_link(task, kind, len(devices)))
-    teach = None
+
+    teach, taught = None, None
+    if teacher is not None:
+        from thinwire.factoring.neural.teacher import read_teacher, soft_labels
+
+        if isinstance(teacher, str) and teacher == OUR_TEACHER:
+            teacher = train_teacher(task, architecture.windows, epochs=settings.epochs)
+        ready = read_teacher(
+            teacher,
+            table,
+            allow_pickle=allow_pickle,
+            features=teacher_features,
+            classes=teacher_classes,
+            task_classes=task.classes,
+        )
+        if save_teacher is not None:
+            ready.save(save_teacher)
+        teach = partial(soft_labels, ready, classes=task.classes)
+        taught = {
+            "model": ready.cloud.report.get("model"),
+            "id": ready.id,
+            "file": None if save_teacher is None else Path(save_teacher).name,
+        }
+
     model = Hierarchy(table, inputs, top, architecture, settings, Goal.of(task, teach))
     bundle = model.bundle(fit(model, task, settings, teach), table)
-    bundle.cloud.report["network"] |= {"onnxruntime": version("onnxruntime")}
+    bundle.cloud.report["network"] |= {
+        "settings": settings.plain(),
+        "teacher": taught,
+        "onnxruntime": version("onnxruntime"),
+    }
     return bundle
+
+
+def train_teacher(task: Task, windows: bool = False, **choices: Any) -> Bundle:
+    """Return our own teacher: a wide perceptron, or wide convolutions over raw windows."""
+    if windows:
+        network = architectures.separable((128, 192, 256))
+        return train_monolith(task, network, "Monolithic convolutions", "conv", **choices)
+    return train_monolith(task, perceptron((256, 256)), "Monolithic MLP", **choices)
+
+
+def train_monolith(
+    task: Task, network: Network, name: str, kind: str = "mlp", **choices: Any
+) -> Bundle:
+    """Train one network over all features, as `kind` is trained. With "conv" it takes windows."""
+    require_extra()
+    from thinwire.factoring.neural.loop import Goal, fit
+    from thinwire.factoring.neural.monolith import Monolith
+
+    settings = default_settings(task, kind).changed(choices)
+    model = Monolith(task.training, network, kind in DEFAULT_LOOK_BACK, settings, Goal.of(task))
+    return model.bundle(fit(model, task, settings), task.training, name)
+
+
+def _refuse_idle(kind: str, teacher: object, choices: Mapping[str, Any]) -> None:
+    """Refuse a choice that would have no effect."""
+    needs = {
+        "--model lstm": ("lstm" in kind, ["placement"]),
+        "--model lstm or conv": ("lstm" in kind or kind == "conv", ["look_back"]),
+        "--model conv, or lstm on the devices": (kind in DEFAULT_LOOK_BACK, ["time_scaling"]),
+        "--teacher": (teacher is not None, _FOR_TEACHERS),
+    }
+    for needed, (met, names) in needs.items():
+        for name in () if met else filter(choices.get, names):
+            raise UserError(f"--{name.replace('_', '-')} applies only with {needed}.")
 
 
 def _default_link(task: Task, kind: str, devices: int) -> tuple[int, int]:

@@ -50,17 +50,9 @@ def export(
     """
     layers = OnnxLayers(weights)
     channels, *length = examples.shape[1:]
-    result = network(layers, Value("x", channels, np.arange(channels), *length), outputs)
-    graph = helper.make_graph(
-        layers.nodes,
-        "thinwire",
-        [helper.make_tensor_value_info("x", TensorProto.FLOAT, ["rows", channels, *length])],
-        [helper.make_tensor_value_info(result.name, TensorProto.FLOAT, ["rows", outputs])],
-        layers.constants,
-    )
-    opsets = [helper.make_opsetid("", OPSET)]
-    model = helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION)
-    return with_probes(model.SerializeToString(), examples, layers.exact), layers.parameters
+    x = Value("x", channels, np.arange(channels), *length)
+    written = layers.finish(x, layers.floats(network(layers, x, outputs)), outputs)
+    return with_probes(written, examples, layers.exact), layers.parameters
 
 
 def with_probes(onnx: bytes, examples: Singles, exact: bool = False) -> Graph:
@@ -92,11 +84,11 @@ class OnnxLayers:
             x = self._on_grid(x, layer["grid_in"])
             whole, steps, bias = _integers(w, b, layer)
             zero = np.uint8(layer["grid_in"][1])
-            sums = self._node("Add", self._node("MatMulInteger", x.name, whole[0], zero), bias)
-            floats = self._node("Cast", sums, to=TensorProto.FLOAT)
-            y = self._node("Mul", floats, steps * layer["grid_in"][0])
+            sums = self.node("Add", self.node("MatMulInteger", x.name, whole[0], zero), bias)
+            floats = self.node("Cast", sums, to=TensorProto.FLOAT)
+            y = self.node("Mul", floats, steps * layer["grid_in"][0])
         else:
-            y = self._inexact("Gemm", self._floats(x), w[0], b)
+            y = self._inexact("Gemm", self.floats(x), w[0], b)
         return Value(self._activated(y, activation), width, kept)
 
     def conv(
@@ -114,13 +106,13 @@ class OnnxLayers:
         shape = _sliding(kernel, stride) | {"group": 1 if width else len(kept)}
         result = Value("", width or x.channels, kept, _strided(x, stride))
         if "grid_in" not in layer:
-            y = self._inexact("Conv", self._floats(x), w.T, b, **shape)
+            y = self._inexact("Conv", self.floats(x), w.T, b, **shape)
             return replace(result, name=self._activated(y, activation))
         # The output's grid was learnt after the activation, so saturating applies that too.
         whole, steps, bias = _integers(w, b, layer)
         given = (self._on_grid(x, layer["grid_in"]).name, *_grid(layer["grid_in"]))
         kernels = (whole.T, steps, np.int8(0))
-        y = self._node("QLinearConv", *given, *kernels, *_grid(layer["grid_out"]), bias, **shape)
+        y = self.node("QLinearConv", *given, *kernels, *_grid(layer["grid_out"]), bias, **shape)
         return replace(result, name=y, grid=tuple(layer["grid_out"]))
 
     def lstm(self, name: str, x: Value, width: int) -> Value:
@@ -130,58 +122,58 @@ class OnnxLayers:
         ahead, back = w[..., x.kept], w[..., x.channels + kept]
         bias = layer["gates"][:, kept].reshape(1, -1)
         self.parameters += ahead.size + back.size + bias.size
-        steps = self._node("Transpose", self._floats(x), perm=[2, 0, 1])
+        steps = self.node("Transpose", self.floats(x), perm=[2, 0, 1])
         biases = np.hstack([bias, np.zeros_like(bias)])
         last = self._inexact("LSTM", steps, ahead, back, biases, hidden_size=len(kept))
         self.nodes[-1].output.insert(0, "")
-        return Value(self._node("Squeeze", last, np.array([0])), width, kept)
+        return Value(self.node("Squeeze", last, np.array([0])), width, kept)
 
     def mean(self, x: Value) -> Value:
         assert x.length is not None
         step, zero = x.grid or (1, 0)
-        values = self._node("Cast", x.name, to=TensorProto.FLOAT) if x.grid else x.name
+        values = self.node("Cast", x.name, to=TensorProto.FLOAT) if x.grid else x.name
         # ReduceSum adds in an order that depends on the number of rows. This does not.
-        means = self._node("Flatten", self._node("GlobalAveragePool", values))
+        means = self.node("Flatten", self.node("GlobalAveragePool", values))
         if x.grid:
-            centred = self._node("Sub", means, np.float32(zero)) if zero else means
-            means = self._node("Mul", centred, np.float32(step))
+            centred = self.node("Sub", means, np.float32(zero)) if zero else means
+            means = self.node("Mul", centred, np.float32(step))
         return Value(means, x.channels, x.kept)
 
     def max_pool(self, x: Value, kernel: int, stride: int) -> Value:
-        y = self._node("MaxPool", x.name, **_sliding(kernel, stride))
+        y = self.node("MaxPool", x.name, **_sliding(kernel, stride))
         return replace(x, name=y, length=_strided(x, stride))
 
     def add(self, x: Value, y: Value, activation: Activation = None) -> Value:
-        total = self._inexact("Add", self._floats(x), self._floats(y))
+        total = self._inexact("Add", self.floats(x), self.floats(y))
         return replace(x, name=self._activated(total, activation), grid=None)
 
     def join(self, tensors: Sequence[Value]) -> Value:
         ends = np.cumsum([x.channels for x in tensors])
         kept = [x.kept + end - x.channels for x, end in zip(tensors, ends, strict=True)]
-        y = self._node("Concat", *map(self._floats, tensors), axis=1)
+        y = self.node("Concat", *map(self.floats, tensors), axis=1)
         return Value(y, int(ends[-1]), np.concatenate(kept), tensors[0].length)
 
     def take(self, x: Value, channels: Sequence[int]) -> Value:
         if isinstance(channels, range):
             bounds = np.array([[channels.start], [channels.stop], [1], [channels.step]])
-            y = self._node("Slice", x.name, *bounds)
+            y = self.node("Slice", x.name, *bounds)
         else:
-            y = self._node("Gather", x.name, np.array(channels, np.int64), axis=1)
+            y = self.node("Gather", x.name, np.array(channels, np.int64), axis=1)
         return replace(x, name=y, channels=len(channels), kept=np.arange(len(channels)))
 
     def fixed(self, x: Value, matrix: NDArray[Any], offsets: NDArray[Any]) -> Value:
         constants = matrix[x.kept].astype(np.float32), offsets.astype(np.float32)
-        y = self._inexact("Gemm", self._floats(x), *constants)
+        y = self._inexact("Gemm", self.floats(x), *constants)
         return Value(y, len(offsets), np.arange(len(offsets)))
 
     def bell(self, x: Value) -> Value:
-        distance = self._node("Abs", self._floats(x))
+        distance = self.node("Abs", self.floats(x))
 
         def cubed(reach: int) -> str:
-            inside = self._node("Relu", self._node("Sub", np.float32(reach), distance))
-            return self._node("Mul", self._node("Mul", inside, inside), inside)
+            inside = self.node("Relu", self.node("Sub", np.float32(reach), distance))
+            return self.node("Mul", self.node("Mul", inside, inside), inside)
 
-        y = self._node("Sub", cubed(2), self._node("Mul", cubed(1), np.float32(4)))
+        y = self.node("Sub", cubed(2), self.node("Mul", cubed(1), np.float32(4)))
         return replace(x, name=y, grid=None)
 
     def _layer(
@@ -195,7 +187,19 @@ class OnnxLayers:
         self.parameters += w.size + b.size * ("b" in layer)
         return layer, w, b, kept
 
-    def _node(self, kind: str, *inputs: Any, **attributes: Any) -> str:
+    def finish(self, x: Value, y: str, outputs: int) -> bytes:
+        """Return the model that leads from `x` to `y`."""
+        shape = ["rows", x.channels, *([] if x.length is None else [x.length])]
+        given = helper.make_tensor_value_info(x.name, TensorProto.FLOAT, shape)
+        result = helper.make_tensor_value_info(y, TensorProto.FLOAT, ["rows", outputs])
+        graph = helper.make_graph(self.nodes, "thinwire", [given], [result], self.constants)
+        opsets = [helper.make_opsetid("", OPSET)]
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION)
+        content: bytes = model.SerializeToString()
+        return content
+
+    def node(self, kind: str, *inputs: Any, **attributes: Any) -> str:
+        """Add an operator over named tensors and constants, and return its output's name."""
         names = [given if isinstance(given, str) else self._constant(given) for given in inputs]
         name = f"n{len(self.nodes)}"
         self.nodes.append(helper.make_node(kind, names, [name], **attributes))
@@ -203,7 +207,7 @@ class OnnxLayers:
 
     def _inexact(self, kind: str, *inputs: Any, **attributes: Any) -> str:
         self.exact = False
-        return self._node(kind, *inputs, **attributes)
+        return self.node(kind, *inputs, **attributes)
 
     def _constant(self, values: Any) -> str:
         name = f"c{len(self.constants)}"
@@ -212,16 +216,17 @@ class OnnxLayers:
 
     def _activated(self, y: str, activation: Activation) -> str:
         if activation == "relu6":
-            return self._node("Clip", y, np.float32(0), np.float32(6))
-        return self._node("Relu", y) if activation else y
+            return self.node("Clip", y, np.float32(0), np.float32(6))
+        return self.node("Relu", y) if activation else y
 
-    def _floats(self, x: Value) -> str:
-        return self._node("DequantizeLinear", x.name, *_grid(x.grid)) if x.grid else x.name
+    def floats(self, x: Value) -> str:
+        """Return the name of a tensor as float32."""
+        return self.node("DequantizeLinear", x.name, *_grid(x.grid)) if x.grid else x.name
 
     def _on_grid(self, x: Value, grid: Singles) -> Value:
         if x.grid == tuple(grid):
             return x
-        name = self._node("QuantizeLinear", self._floats(x), *_grid(grid))
+        name = self.node("QuantizeLinear", self.floats(x), *_grid(grid))
         return replace(x, name=name, grid=tuple(grid))
 
 

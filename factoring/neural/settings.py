@@ -1,5 +1,6 @@
 """What can be chosen when a network is trained."""
 
+import json
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
@@ -86,6 +87,12 @@ class Settings:
         for name in choices.keys() - known:
             raise UserError(f'a network has no setting "{name}".{suggest(name, known)}')
         return replace(self, **{name: at for name, at in choices.items() if at is not None})
+
+    def plain(self) -> dict[str, Any]:
+        """Return the settings as JSON values, which `changed` takes back."""
+        own = {name: dict(at) if isinstance(at, Mapping) else at for name, at in vars(self).items()}
+        values: dict[str, Any] = json.loads(json.dumps(own, default=lambda number: number.item()))
+        return values
 
     def of_device(self, name: str, device: str, default: int) -> int:
         """Return a device's `k` or `bits`."""
