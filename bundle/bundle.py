@@ -162,6 +162,11 @@ class Bundle:
         return self._senders(None)
 
     @cached_property
+    def slots(self) -> dict[str, int]:
+        """The place of each node in `inputs`."""
+        return {node.name: slot for slot, node in enumerate(self.inputs)}
+
+    @cached_property
     def devices(self) -> tuple[str, ...]:
         """The devices that the model needs, in stacking order."""
         return tuple(device for node in self.inputs for device in node.devices)
@@ -171,7 +176,10 @@ class Bundle:
         """A short name that changes whenever a prediction could."""
         cloud = self.cloud
         frames = [node.fingerprint.hex() for node in self.inputs]
-        return archive.digest([*frames, cloud.calendar, cloud.head, cloud.output]).hex()[:12]
+        reading = [self.pipeline.features.horizon_ns, *(it.channels for it in self.parts.values())]
+        return archive.digest([frames, reading, cloud.calendar, cloud.head, cloud.output]).hex()[
+            :12
+        ]
 
     def scores(self, stacked: Partials, ticks: Ints) -> Any:
         """Return raw (outputs, ticks) scores for the stacked partials of `inputs`."""
@@ -194,11 +202,16 @@ class Bundle:
         silence = np.concatenate([node.silence for node in self.inputs])
         return lagged(stacked, silence, sites, ticks, self.cloud.look_back)
 
+    def to_bytes(self, node: str | None = None) -> bytes:
+        """Return the bundle's file or, for a `node`, one with only what that node runs."""
+        names = self.parts if node is None else self.pipeline.stacking_order(node)
+        members: dict[str, Any] = {"pipeline": json.dumps(self.pipeline.source)}
+        members |= {f"node.{name}": self.parts[name] for name in names}
+        return archive.pack(members | ({"cloud": self.cloud} if node is None else {}))
+
     def save(self, path: str | PathLike[str]) -> None:
         """Write the bundle, replacing `path` only once it is whole."""
-        members: dict[str, Any] = {"pipeline": json.dumps(self.pipeline.source)}
-        members |= {f"node.{name}": part for name, part in self.parts.items()}
-        archive.write(Path(path), members | {"cloud": self.cloud})
+        archive.write_file(Path(path), self.to_bytes())
 
     def _senders(self, parent: str | None) -> tuple[Node, ...]:
         nodes = map(self.node, self.pipeline.inputs(parent))
@@ -226,6 +239,11 @@ def load_bundle(source: BundleLike) -> Bundle:
     """Open a bundle file, refusing one that is cut short or altered."""
     if isinstance(source, Bundle):
         return source
-    members = archive.Archive(Path(source))
-    pipeline = load_pipeline(json.loads(members.read("pipeline")), origin=str(source))
+    return parse_bundle(archive.read_file(Path(source)), str(source))
+
+
+def parse_bundle(content: bytes, origin: str) -> Bundle:
+    """Open the bytes of a bundle, or of one node's share of it."""
+    members = archive.Archive(content, origin)
+    pipeline = load_pipeline(json.loads(members.read("pipeline")), origin=origin)
     return Bundle(pipeline, members.section("node."), lambda: members.read("cloud"))

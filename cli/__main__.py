@@ -1,5 +1,5 @@
 """`python -m thinwire.cli`, for where the `thinwire` script is not on the path."""
 
-from thinwire.cli.main import main
+from thinwire.cli.main import run
 
-main()
+run()

@@ -14,6 +14,9 @@ import click
 F = TypeVar("F", bound=Callable[..., Any])
 
 PATH = click.Path(path_type=Path)
+NAME = click.types.StringParamType()
+"""Text that may have spaces in it, so an environment variable gives one on each line."""
+NAME.envvar_list_splitter = "\n"  # type: ignore[misc]
 _JSON_STREAM = "thinwire.json_stream"
 
 

@@ -5,27 +5,22 @@ from typing import Any
 
 import click
 
-from thinwire.cli.console import PATH, option, result, thinwire_command
-
-
-class _Name(click.types.StringParamType):
-    """A name that may have spaces in it, so the environment gives one a line."""
-
-    envvar_list_splitter = "\n"
+from thinwire.cli.console import NAME, PATH, option, result, thinwire_command
 
 
 @thinwire_command
 @click.argument("bundle", type=PATH)
 @option("-o", "--output", "folder", type=PATH, required=True, help="The enrolment's folder.")
-@option("--site", "names", type=_Name(), multiple=True, help="A site to add. Can be repeated.")
+@option("--site", "names", type=NAME, multiple=True, help="A site to add. Can be repeated.")
 @option("--sites", "listing", type=PATH, help="A file of sites to add, one a line.")
 @option("--per-site", is_flag=True, help="One credential for a process that serves a whole site.")
-@option("--revoke", type=_Name(), multiple=True, metavar="SITE", help="A site to remove.")
+@option("--revoke", type=NAME, multiple=True, metavar="SITE", help="A site to remove.")
 @option("--reissue", multiple=True, metavar="USER", help="Replace a secret: SITE/NODE, or a job.")
 @option("--host", "hosts", multiple=True, help="The broker's name or address. [default: localhost]")
 @option("--port", type=click.IntRange(1, 65_535), help="The broker's port. [default: 8883]")
 @option("--listen", metavar="ADDRESS", help="The one address for the broker to listen on.")
 @option("--certificates", is_flag=True, help="Issue client certificates, not passwords.")
+@option("--rollouts", is_flag=True, help="Also let nodes take part in rollouts.")
 @option("--ca", type=PATH, help="The certificate of your own authority.")
 @option("--ca-key", type=PATH, help="Its key, to sign with.")
 @option("--server-cert", type=PATH, help="Your own certificate for the broker, with its chain.")

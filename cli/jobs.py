@@ -6,8 +6,7 @@ from typing import Any
 
 import click
 
-from thinwire.cli.console import PATH, F, option, result
-from thinwire.operators.errors import UserError
+from thinwire.cli.console import NAME, PATH, F, option, result
 
 bundle_argument = click.argument("bundle", type=PATH, envvar="THINWIRE_BUNDLE")
 kafka_option = option("--kafka", required=True, metavar="HOST:PORT", help="Kafka's brokers.")
@@ -23,22 +22,18 @@ state_option = option(
 
 def site_options(purpose: str) -> Callable[[F], F]:
     """Add --site and --sites, which `sites_of` puts together."""
-    one = option("--site", multiple=True, metavar="NAME", help=f"{purpose} Repeat for several.")
+    one = option(
+        "--site", type=NAME, multiple=True, metavar="NAME", help=f"{purpose} Repeat for several."
+    )
     many = option("--sites", type=PATH, help="A file with one such site on each line.")
     return lambda command: one(many(command))
 
 
 def sites_of(named: Sequence[str], listed: Path | None) -> list[str]:
     """Return the sites given by --site and --sites, each once."""
-    lines = []
-    if listed is not None:
-        try:
-            lines = listed.read_text(encoding="utf-8-sig").splitlines()
-        except (OSError, UnicodeDecodeError) as error:
-            raise UserError(f"--sites: cannot read {listed}: {error}.") from error
-        if not any(map(str.strip, lines)):
-            raise UserError(f"--sites: {listed} names no site.")
-    return list(dict.fromkeys([*named, *filter(None, map(str.strip, lines))]))
+    from thinwire.infra.site_list import read_sites
+
+    return list(dict.fromkeys([*named, *(read_sites(listed) if listed else ())]))
 
 
 def report(summary: Mapping[str, Any]) -> None:

@@ -1,5 +1,7 @@
 """The `thinwire` command."""
 
+import faulthandler
+import os
 import sys
 from importlib import import_module
 
@@ -24,6 +26,7 @@ COMMANDS = {
     "bridge": "Carry frames from MQTT to Kafka.",
     "cloud": "Join frames from Kafka and emit predictions.",
     "status": "Watch sites and devices.",
+    "rollout": "Change the model on a running fleet.",
 }
 
 
@@ -62,6 +65,26 @@ def main(arguments: list[str] | None = None) -> None:
         _fail(f"error: {error}", 1)
     except click.Abort:
         sys.exit(130)
+
+
+def run() -> None:
+    """The program: `main`, with what native code prints held back unless something breaks.
+
+    Bytewax answers any exception in a flow, a user's mistake or Ctrl-C too, with a Rust panic
+    on standard error.
+    """
+    import tempfile
+
+    sys.stderr = open(os.dup(2), "w", 1, errors="backslashreplace")  # noqa: SIM115
+    faulthandler.enable(sys.stderr)
+    with tempfile.TemporaryFile("w+", errors="replace") as held:
+        os.dup2(held.fileno(), 2)
+        try:
+            main()
+        except Exception:
+            held.seek(0)
+            sys.stderr.write(held.read(1 << 16))
+            raise
 
 
 def _fail(message: str, status: int) -> None:

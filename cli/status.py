@@ -51,7 +51,7 @@ def _table(rows: list[dict[str, Any]]) -> str:
     if not rows:
         return "No frames have arrived in this time. Is the bridge running? Try --look-back 1d."
     return table(
-        ["site", "device", "last seen", "lag", "clock offset", "bytes", "missing", ""],
+        ["site", "device", "last seen", "lag", "clock offset", "bytes", "missing", "bundle", ""],
         [
             [
                 row["site"],
@@ -61,6 +61,7 @@ def _table(rows: list[dict[str, Any]]) -> str:
                 _span(row["clock_offset_s"], "+"),
                 f"{row['payload_bytes']:,}",
                 "-" if row["missing_share"] is None else f"{row['missing_share']:.1%}",
+                f"{row['bundle']} ({row['generation']})" if row["bundle"] else "-",
                 _note(row),
             ]
             for row in rows

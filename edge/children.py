@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 from thinwire.bundle.pipeline import Pipeline
 from thinwire.edge.host import Frames
 from thinwire.edge.mqtt import MqttBroker, MqttConnection
-from thinwire.edge.receipts import Receipts, trouble_with
+from thinwire.edge.receipts import Receipts
 from thinwire.edge.tally import Tally
 from thinwire.edge.topics import Topics
 from thinwire.operators.frames import MAX_FRAME_BYTES, frame_id
@@ -95,7 +95,7 @@ class Children:
     def confirm(self, now_s: float, unix_s: float | None) -> None:
         """Send the receipts that are due."""
         self._receipts.publish(self.connection, now_s, unix_s or 0)
-        self._tally.problem("children", trouble_with(self.connection))
+        self._tally.problem("children", self.connection.trouble)
 
     def _arrive(self, topic: str, payload: bytes, retained: bool) -> None:
         if len(payload) > MAX_FRAME_BYTES:

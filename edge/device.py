@@ -4,13 +4,14 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from thinwire.bundle.bundle import Part
+from thinwire.bundle.bundle import Node
 from thinwire.bundle.pipeline import SECOND_NS, Pipeline
 from thinwire.operators.blocks import Readings, Rows
+from thinwire.operators.channels import UNTIL_CHANGE, recode
 from thinwire.operators.extractor import Extractor
 from thinwire.operators.features import needed_channels
 from thinwire.operators.framer import Cut, Framer
@@ -19,18 +20,29 @@ from thinwire.operators.intake import Intake, Now, Patience, Release, Row
 _CHANNEL_GRACE_NS = 10 * SECOND_NS
 
 
+class Reached(NamedTuple):
+    """How far a site's readings have come."""
+
+    step: int
+    """The first that has had none."""
+    live: bool
+
+
 class Device:
     """Takes either blocks of a recording, whose times are trusted, or live readings."""
 
-    def __init__(self, site: str, part: Part, pipeline: Pipeline, frame_ticks: int) -> None:
+    def __init__(self, site: str, node: Node, pipeline: Pipeline) -> None:
+        part, most_ticks = node.part, node.frames.max_ticks
         assert part.encoder is not None
+        frame_ticks = min(pipeline.frame_ticks, most_ticks)
+        self._part = part
         self._site = site
         self._encoder = part.encoder
         self._pipeline = pipeline
         self._names = tuple(channel.name for channel in part.channels)
         hop_ticks = pipeline.features.hop_ticks
         self._extractor = Extractor(pipeline.step_ns, hop_ticks, part.channels, part.features)
-        self._framer = Framer(frame_ticks, pipeline.heartbeat_ticks)
+        self._framer = Framer(frame_ticks, min(pipeline.heartbeat_ticks, most_ticks))
         held = frozenset(i for i, channel in enumerate(part.channels) if channel.hold_ticks)
         self._intake = Intake(
             Patience(
@@ -46,17 +58,74 @@ class Device:
         self._first_heard_ns: int | None = None
         self._news_since_ns: int | None = None
         self._counted: Counter[str] = Counter()
+        self._lasting = [i for i, it in enumerate(part.channels) if it.hold_ticks >= UNTIL_CHANGE]
+        self._last: dict[int, float | None] = {}
+        """The latest value of each channel that holds until it changes."""
+        self._begins: int | None = None
+        """Ticks before this lack readings from before the device began, and are not sent."""
 
     def read(self, readings: Readings, until: int) -> list[Cut]:
         """Take a site's recorded rows. `until` is the step below which no more will come."""
-        return self._frame(self._extractor.push(self._own(readings), until))
+        own = self._own(readings)
+        if self._unheard:
+            self._first_heard_ns = self._first_heard_ns or 1
+            self._unheard = {it for it in self._unheard if self._names[it] not in readings.channels}
+        for index in self._lasting:
+            said = ~np.isnan(own.values[index]) | (own.gone is not None and own.gone[index])
+            for row in np.flatnonzero(said)[-1:]:
+                value = float(own.values[index, row])
+                self._last[index] = value if _is_value(value) else None
+        return self._frame(self._extractor.push(own, until))
 
     def hear(self, row: Row, now: Now) -> None:
         """Take a live reading."""
         if self._unheard:
             self._first_heard_ns = self._first_heard_ns or now.monotonic_ns
             self._unheard -= {i for i, value in row.values.items() if _is_value(value)}
+        for index in self._lasting:
+            if (value := row.values.get(index, math.nan)) is None or _is_value(value):
+                self._last[index] = value
         self._intake.add(row, now)
+
+    def succeed(self, old: "Device | None", reached: Reached, now: Now) -> int:
+        """Begin beside the device of an earlier bundle, and return the first tick to be sent."""
+        part, step_ns = self._part, self._pipeline.step_ns
+        read_to, live = reached
+        if old and live:
+            read_to = max(read_to, old._intake.next_tick or read_to)
+        held: dict[int, float | None] = {}
+        for index, value in old._last.items() if old else ():
+            assert old is not None
+            channel = old._part.channels[index]
+            if channel.name in self._names and value is not None:
+                mine = self._names.index(channel.name)
+                held[mine] = float(recode(np.array(value), channel, part.channels[mine]))
+        seed = Row((read_to - 1) * step_ns, held)
+        if live:
+            self.hear(seed, now)
+        else:
+            self._last = held
+            for _ in self._extractor.push(self._block([seed]), read_to):
+                pass
+        filters = max(
+            it.median_ticks + it.interpolate_ticks + it.hold_ticks * (it.hold_ticks < UNTIL_CHANGE)
+            for it in part.channels
+        )
+        reach = filters + max(feature.reach_ticks for feature in part.features)
+        self._begins = -(-(read_to + reach) // self._pipeline.features.hop_ticks)
+        return self._begins
+
+    @property
+    def is_live(self) -> bool:
+        return self._intake.keeps_wall_time()
+
+    def has_passed(self, tick: int) -> bool:
+        """Whether every tick before `tick` has been framed."""
+        return self._extractor.settled >= tick
+
+    def retire(self) -> list[Cut]:
+        """Send the ticks that are final. The device of a later bundle has the rest."""
+        return self._framer.flush()
 
     def advance(self, now: Now) -> list[Cut] | None:
         """Close the live ticks whose time has passed. None means that nothing has changed."""
@@ -95,6 +164,7 @@ class Device:
             "intake": self._intake.state(),
             "extractor": self._extractor.state(),
             "framer": self._framer.state(),
+            "succession": (self._last.copy(), self._begins),
             "unheard": sorted(self._unheard),
             "live": self._news_since_ns is not None,
         }
@@ -103,6 +173,7 @@ class Device:
         self._intake.restore(state["intake"], now)
         self._extractor.restore(state["extractor"])
         self._framer.restore(state["framer"])
+        self._last, self._begins = state["succession"]
         self._unheard = set(state["unheard"])
         self._news_since_ns = now.monotonic_ns if state["live"] else None
         self.take_counts()
@@ -149,7 +220,13 @@ class Device:
     def _frame(self, chunks: Iterable[Rows]) -> list[Cut]:
         cuts = []
         for rows in chunks:
-            cuts += self._framer.push(rows.ticks, self._encoder.encode(rows.values), rows.present)
+            ticks, values, present = rows.ticks, rows.values, rows.present
+            if self._begins is not None:
+                kept = ticks >= self._begins
+                ticks, values, present = ticks[kept], values[:, kept], present[kept]
+                self._begins = None if len(ticks) else self._begins
+            if len(ticks):
+                cuts += self._framer.push(ticks, self._encoder.encode(values), present)
         return cuts + self._framer.settle(self._extractor.settled)
 
 

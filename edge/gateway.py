@@ -7,7 +7,7 @@ import numpy as np
 
 from thinwire.bundle.bundle import Node
 from thinwire.bundle.pipeline import Pipeline
-from thinwire.edge.store import DiskShelf, Store
+from thinwire.edge.store import DiskShelf
 from thinwire.operators.blocks import Run
 from thinwire.operators.framer import Cut, borders
 from thinwire.operators.join import Join, Joined, Timing, silent_run, stack
@@ -16,10 +16,10 @@ from thinwire.operators.join import Join, Joined, Timing, silent_run, stack
 class Gateway:
     """Joins a node's own partials with its children's, and merges them."""
 
-    def __init__(self, node: Node, pipeline: Pipeline, store: Store) -> None:
+    def __init__(self, node: Node, pipeline: Pipeline, shelf: DiskShelf) -> None:
         self._node = node
         self._frame_ticks = min(pipeline.frame_ticks, node.frames.max_ticks)
-        self.shelf = DiskShelf(store, node.fingerprint.hex()[:16])
+        self.shelf = shelf
         own = {} if node.own_silence is None else {node.name: silent_run(node.own_silence, 1)}
         silences = own | {it.name: silent_run(it.silence, len(it.devices)) for it in node.inputs}
         self.slots = {name: slot for slot, name in enumerate(silences)}

@@ -5,18 +5,21 @@ which runs them all, measures every link.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from thinwire.bundle.bundle import Bundle
 from thinwire.bundle.pipeline import SECOND_NS
-from thinwire.edge.device import Device
+from thinwire.edge.device import Device, Reached
 from thinwire.edge.gateway import Gateway
 from thinwire.edge.notices import Notice, is_notice, write_notice
-from thinwire.edge.store import Store
+from thinwire.edge.store import DiskShelf, Store
 from thinwire.edge.tally import Tally
 from thinwire.operators.blocks import Readings
+from thinwire.operators.channels import Channel, recode
 from thinwire.operators.errors import BadData
 from thinwire.operators.framer import Cut
+from thinwire.operators.header import generation_of, with_generation
 from thinwire.operators.intake import Now, Row
 
 NOTICE_EVERY_NS = 300 * SECOND_NS
@@ -45,6 +48,8 @@ class Recorded(NamedTuple):
     readings: Readings
     until: int
     last: bool = False
+    coded_by: Sequence[Channel] = ()
+    """The channels whose categories the readings' texts are indices into, if not the bundle's."""
 
 
 class Host:
@@ -58,8 +63,10 @@ class Host:
         tally: Tally,
         *,
         compiled: bool = False,
+        generation: int = 0,
     ) -> None:
         self.bundle = bundle
+        self._generation = generation
         self._pipeline = bundle.pipeline
         self._nodes = {name: bundle.node(name) for name in nodes}
         self._store = store
@@ -72,7 +79,7 @@ class Host:
             for index, channel in enumerate(node.part.channels)
         }
         self._gateways = {
-            name: Gateway(node, self._pipeline, store)
+            name: Gateway(node, self._pipeline, DiskShelf(store, self._scope(name)))
             for name, node in self._nodes.items()
             if node.inputs
         }
@@ -83,10 +90,9 @@ class Host:
         self._ended: set[tuple[str, str]] = set()
         self._noticed: dict[tuple[str, str], tuple[int, list[str]]] = {}
         self._outgoing: list[Frames] = []
-        self._clock_s: float = store.get("clock") or 0.0
+        self._clock_s: float = store.get(f"clock/{generation}") or 0.0
         """The gateways' time, which stands still while the process is down."""
         self._advanced_ns: int | None = None
-        self.plays_recording = False
 
     def wake(self, sites: Iterable[str], now: Now) -> None:
         """Start the devices of `sites`, so that those with saved state go on unprompted."""
@@ -96,11 +102,17 @@ class Host:
 
     def read(self, recorded: Recorded, now: Now) -> None:
         """Take rows of a recording."""
-        site = recorded.readings.site
-        self.plays_recording = True
+        readings = recorded.readings
+        site = readings.site
+        for row, channel in enumerate(recorded.coded_by):
+            if channel.categories is not None and (place := self._places.get(channel.name)):
+                own = self._readers[place[0]].part.channels[place[1]]
+                values = readings.values.copy()
+                values[row] = recode(values[row], channel, own)
+                readings = replace(readings, values=values)
         for name in self._readers:
             device = self._device(site, name, now)
-            self._send_own(site, name, device.read(recorded.readings, recorded.until))
+            self._send_own(site, name, device.read(readings, recorded.until))
             if recorded.last:
                 self._finish(site, name, now)
 
@@ -113,6 +125,31 @@ class Host:
         for name, row in rows.items():
             self._device(site, name, now).hear(Row(time_ns, row), now)
             self._heard.add((site, name))
+
+    def succeed(self, old: "Host", site: str, reached: Reached, now: Now) -> int | None:
+        """Begin at a site beside an earlier bundle. Return the first tick that all will send."""
+        begins = [
+            self._device(site, name, now).succeed(old._devices.get((site, name)), reached, now)
+            for name in self._readers
+        ]
+        return max(begins, default=None)
+
+    def is_live(self, site: str) -> bool:
+        """Whether a site's ticks go on by the clock."""
+        devices = (self._devices.get((site, name)) for name in self._readers)
+        return any(device and device.is_live for device in devices)
+
+    def retire(self, site: str, tick: int) -> bool:
+        """Stop a site's devices if they have all passed `tick`, and say whether they had."""
+        keys = [(site, name) for name in self._readers if (site, name) in self._devices]
+        if not all(self._devices[key].has_passed(tick) for key in keys):
+            return False
+        for key in keys:
+            self._send_own(*key, self._devices.pop(key).retire())
+            self._tally.problem("/".join(key), None)
+            for keys_of in (self._heard, self._changed, self._ended):
+                keys_of.discard(key)
+        return True
 
     def receive(self, frames: Frames, unix_s: float | None = None) -> None:
         """Take frames for one of the gateways. `unix_s` is the time, if that is known for sure."""
@@ -132,6 +169,8 @@ class Host:
                 self._tally.set_aside("node", f"{site}/{child}", detail, len(payloads))
             return
         slot = gateway.slots[child]
+        if self._generation:
+            payloads = [generation_of(payload)[1] for payload in payloads]
         for run in self.bundle.node(child).frames.unpack(payloads, compiled=self._compiled):
             if isinstance(run, BadData):
                 self._tally.set_aside(run.cause, f"{site}/{child}", str(run))
@@ -196,7 +235,7 @@ class Host:
         for gateway in self._gateways.values():
             gateway.shelf.apply(gateway.join.changes())
         if self._gateways:
-            self._store.put("clock", self._clock_s)
+            self._store.put(f"clock/{self._generation}", self._clock_s)
 
     def saved(self) -> None:
         """Let go of what is now on disk, and bring the tally up to date."""
@@ -211,18 +250,17 @@ class Host:
         for gateway in self._gateways.values():
             gateway.join.forget()
 
+    def _scope(self, name: str) -> str:
+        return f"{self._generation}/{self._nodes[name].fingerprint.hex()[:16]}"
+
     def _key(self, site: str, name: str) -> str:
-        return f"device/{self._nodes[name].fingerprint.hex()[:16]}/{site}"
+        return f"device/{self._scope(name)}/{site}"
 
     def _device(self, site: str, name: str, now: Now) -> Device:
         self._changed.add((site, name))
         self._ended.discard((site, name))
         if (device := self._devices.get((site, name))) is None:
-            node = self._nodes[name]
-            frame_ticks = min(self._pipeline.frame_ticks, node.frames.max_ticks)
-            device = self._devices[site, name] = Device(
-                site, node.part, self._pipeline, frame_ticks
-            )
+            device = self._devices[site, name] = Device(site, self._nodes[name], self._pipeline)
             if state := self._store.get(self._key(site, name)):
                 device.restore(state, now)
         return device
@@ -258,6 +296,8 @@ class Host:
     def _send_cuts(self, site: str, name: str, cuts: list[Cut]) -> None:
         pack = self._nodes[name].frames.pack_block
         payloads = [it for run, bounds in cuts for it in pack(run, bounds, compiled=self._compiled)]
+        if self._generation:
+            payloads = [with_generation(self._generation, payload) for payload in payloads]
         self._send(Frames(site, name, self._pipeline.devices[name].parent, payloads))
 
     def _send(self, frames: Frames) -> None:

@@ -110,6 +110,17 @@ class MqttConnection:
         session = self._session
         return session.unsent if session else 0
 
+    @property
+    def unacknowledged(self) -> int:
+        """How many published messages are unsent or, at QoS 1, have had no answer."""
+        session = self._session
+        return session.unacknowledged if session else 0
+
+    @property
+    def trouble(self) -> str | None:
+        """Why the connection carries nothing, if that is so."""
+        return self.refusal or (None if self.connected else f"not connected to {self.broker.url}")
+
     def wait_connected(self, timeout_s: float) -> bool:
         """Wait until connected, or until an attempt is refused. Return `connected`."""
         with self._settled:

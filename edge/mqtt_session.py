@@ -68,6 +68,11 @@ class Session:
         """How many messages have not been written to the network yet."""
         return len(self._queue) + self._buffered
 
+    @property
+    def unacknowledged(self) -> int:
+        """How many messages are unsent, or were sent at QoS 1 and have had no answer."""
+        return self.unsent + len(self._unacknowledged)
+
     def publish(self, topic: str, payload: bytes, qos: int, retain: bool) -> None:
         """Queue a message."""
         self._queue.append((topic, payload, qos, retain))

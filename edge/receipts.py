@@ -34,12 +34,6 @@ def receipt_bytes(frames: float) -> float:
     return _HEAD.size + ID_BYTES * frames
 
 
-def trouble_with(connection: MqttConnection) -> str | None:
-    """Say why a connection carries nothing, if that is so."""
-    offline = None if connection.connected else f"not connected to {connection.broker.url}"
-    return connection.refusal or offline
-
-
 class Receipts:
     """Gathers identities for each link, for `interval_s` or until there are many."""
 

@@ -112,6 +112,11 @@ class DiskShelf:
         query = f"{_ENTRIES} AND due <= ? ORDER BY due LIMIT {DUE_AT_ONCE}"
         return [Entry(*row) for row in self._db.execute(query, (self.scope, now))]
 
+    def has_due(self) -> bool:
+        """Whether anything will fall due."""
+        query = f"{_ENTRIES} AND due IS NOT NULL LIMIT 1"
+        return self._db.execute(query, (self.scope,)).fetchone() is not None
+
     def apply(self, changes: Changes) -> None:
         """Write a join's changes, inside the caller's transaction."""
         self._db.executemany(

@@ -14,7 +14,8 @@ log = logging.getLogger(__name__)
 class Tally:
     """Counts that only rise, levels that vary, and the problems that make a job unhealthy."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, quiet: bool = False) -> None:
+        self._quiet = quiet
         self.counts: Counter[str] = Counter()
         self.levels: dict[str, float] = {}
         self.aside: Counter[tuple[str, str]] = Counter()
@@ -58,7 +59,7 @@ class Tally:
 
     def _may_log(self, subject: str) -> bool:
         now = time.monotonic()
-        if now < self._quiet_until.get(subject, now):
+        if self._quiet or now < self._quiet_until.get(subject, now):
             return False
         self._quiet_until[subject] = now + LOG_EVERY_S
         return True

@@ -56,6 +56,22 @@ class Topics:
         """The MQTT topic of a site's predictions."""
         return f"{self.name}/predictions/{escape(site)}/out"
 
+    def offers(self, site: str | None, node: str) -> str:
+        """The MQTT topic of the rollouts to a node of one site, or for None of every site."""
+        return f"{self.name}/{'*' if site is None else escape(site)}/{node}/offer"
+
+    def part(self, node: str, generation: int | str) -> str:
+        """The MQTT topic of a node's share of the bundle of a rollout."""
+        return f"{self.name}/*/{node}/part/{generation}"
+
+    def holdings(self, site: str, node: str) -> str:
+        """The MQTT topic on which a node tells the others of its site which generations it runs."""
+        return f"{self.link(site, node)}/has"
+
+    @property
+    def kafka_bundles(self) -> str:
+        return f"{self.name}.bundles"
+
     @property
     def kafka_frames(self) -> str:
         return f"{self.name}.frames"

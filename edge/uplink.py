@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from thinwire.edge.mqtt import MqttBroker, MqttConnection
 from thinwire.edge.outbox import Frame, Outbox
-from thinwire.edge.receipts import FULL, read_receipt, trouble_with
+from thinwire.edge.receipts import FULL, read_receipt
 from thinwire.edge.tally import Tally
 from thinwire.edge.topics import RECEIPTS
 from thinwire.operators.errors import BadData
@@ -45,14 +45,19 @@ class Uplink:
         *,
         receipts_s: float,
         keepalive_s: int,
+        also: Collection[str] = (),
     ) -> None:
-        """`links` are the topics on which frames are sent. A filter stands for several."""
+        """`links` are the topics on which frames are sent. A filter stands for several.
+
+        Messages on the filters in `also` are put in `inbox`.
+        """
         self._outbox = outbox
         self._tally = tally
         self._patience_s = 2 * receipts_s + 2
         topics = sum(16 if "+" in link else 1 for link in links)
         self._window = min(FULL * max(2 * topics, 4), MAX_WINDOW)
         self._receipts: deque[tuple[str, bytes]] = deque(maxlen=MAX_WINDOW)
+        self.inbox: deque[tuple[str, bytes, bool]] = deque(maxlen=1 << 18)
         self._flights: dict[tuple[str, bytes], _Flight] = {}
         self._places = 0
         self._sent_to = 0
@@ -66,8 +71,8 @@ class Uplink:
         self._clock_offset_s: float | None = None
         self.connection = MqttConnection(
             broker,
-            subscriptions=[link + RECEIPTS for link in links],
-            on_message=lambda topic, payload, _: self._receipts.append((topic, payload)),
+            subscriptions=[*(link + RECEIPTS for link in links), *also],
+            on_message=self._arrive,
             keepalive_s=keepalive_s,
         )
 
@@ -106,6 +111,12 @@ class Uplink:
             for frame in backlog:
                 self._publish(frame, now_s)
             self._sent_to = backlog[-1].number if backlog else self._outbox.newest
+
+    def _arrive(self, topic: str, payload: bytes, retained: bool) -> None:
+        if topic.endswith(RECEIPTS):
+            self._receipts.append((topic, payload))
+        else:
+            self.inbox.append((topic, payload, retained))
 
     def _publish(self, frame: Frame, now_s: float) -> None:
         key = (frame.topic, frame_id(frame.payload))
@@ -161,7 +172,7 @@ class Uplink:
         self._tally.counts["frames_unconfirmed_in_time"] += len(lost)
 
     def _report(self) -> None:
-        tally, problem = self._tally, trouble_with(self.connection)
+        tally, problem = self._tally, self.connection.trouble
         if problem is None and self._stalls:
             problem = "frames are sent but no receipts come back. Is the bridge or gateway running?"
             tally.warn("receipts", problem)

@@ -73,6 +73,7 @@ class _Arriving(StatelessSourcePartition[Arrivals]):
         self._parts = parts
         self._has_room = has_room
         self._is_done = is_done
+        self._awake = {key: part.next_awake() for key, part in parts.items()}
         self._busy = False
 
     def next_batch(self) -> list[Arrivals]:
@@ -83,7 +84,7 @@ class _Arriving(StatelessSourcePartition[Arrivals]):
         items: list[Any] = []
         positions = {}
         for key, part in list(self._parts.items()) if self._has_room() else ():
-            if (awake := part.next_awake()) and awake > datetime.now(UTC):
+            if (awake := self._awake[key]) and awake > datetime.now(UTC):
                 continue
             try:
                 batch = list(part.next_batch())
@@ -93,7 +94,9 @@ class _Arriving(StatelessSourcePartition[Arrivals]):
             items += batch
             if isinstance(part, StatefulSourcePartition) and (batch or key not in self._parts):
                 positions[key] = part.snapshot()
-            if key not in self._parts:
+            if key in self._parts:
+                self._awake[key] = part.next_awake()
+            else:
                 part.close()
         self._busy = bool(items)
         return [Arrivals(now, items, positions, not self._parts)]

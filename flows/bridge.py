@@ -8,21 +8,21 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 from thinwire.bundle.bundle import BundleLike, load_bundle
 from thinwire.bundle.pipeline import NAME
 from thinwire.edge.monitor import monitor
 from thinwire.edge.mqtt import MqttBroker, MqttConnection
-from thinwire.edge.receipts import Receipts, trouble_with
+from thinwire.edge.receipts import Receipts
 from thinwire.edge.tally import Tally
 from thinwire.edge.topics import Topics, sender_of
 from thinwire.flows.kafka_client import KafkaCluster
 from thinwire.flows.kafka_reader import KafkaReader, extent_of
 from thinwire.flows.kafka_writer import MAX_RECORD_BYTES, KafkaWriter
 from thinwire.flows.records import Delivery, pack_record, read_record
-from thinwire.flows.running import patiently
+from thinwire.flows.running import Stopped, patiently
 from thinwire.operators.errors import BadData, UserError
 from thinwire.operators.frames import MAX_FRAME_BYTES, frame_id
 
@@ -60,7 +60,7 @@ def run_bridge(
     filters = [topics.uplinks(site) for site in sites] or [topics.uplinks()]
     if shared:
         filters = [f"$share/thinwire/{it}" for it in filters]
-    with ExitStack() as stack:
+    with suppress(Stopped), ExitStack() as stack:
         stack.enter_context(monitor("bridge", tally, metrics))
         patiently(lambda: ensure_frames_topic(cluster, topics, partitions), tally, stop)
         route = (
@@ -94,7 +94,7 @@ def carry(
             tally.counts["payload_bytes"] += len(payload)
         due_s = now_s + receipts_s if stopping else now_s
         tally.counts["receipts"] += receipts.publish(connection, due_s, time.time())
-        tally.problem("mqtt", trouble_with(connection))
+        tally.problem("mqtt", connection.trouble)
         if connection.refusal and not connection.generation:
             raise UserError(connection.refusal)
         if stopping:

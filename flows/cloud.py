@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -12,23 +12,25 @@ from typing import Any
 import bytewax.operators as op
 from bytewax.dataflow import Dataflow, Stream
 
-from thinwire.bundle.bundle import Bundle, BundleLike, load_bundle
+from thinwire.bundle.bundle import BundleLike, load_bundle
 from thinwire.bundle.keys import parse_duration
 from thinwire.edge.monitor import monitor
 from thinwire.edge.mqtt import MqttBroker
 from thinwire.edge.tally import Tally
 from thinwire.edge.topics import Topics
 from thinwire.flows.bridge import ensure_frames_topic
+from thinwire.flows.catalogue import Catalogue
 from thinwire.flows.decoding import Decoder
 from thinwire.flows.kafka_client import KafkaCluster
 from thinwire.flows.kafka_reader import extent_of
 from thinwire.flows.kafka_source import FrameSource
 from thinwire.flows.kafka_writer import KafkaWriter
+from thinwire.flows.ledger import Ledger
 from thinwire.flows.outputs import Outputs
 from thinwire.flows.predictions import Predictions, predict
 from thinwire.flows.records import DeadLetter
 from thinwire.flows.recovery import SHARDS, cluster_settings, recovery_in
-from thinwire.flows.running import STATE_FOLDER, patiently, run_flow
+from thinwire.flows.running import STATE_FOLDER, Stopped, patiently, run_flow
 from thinwire.flows.shard import Shard
 from thinwire.flows.sinks import DurableSink
 
@@ -37,17 +39,17 @@ log = logging.getLogger(__name__)
 
 def predictions_from(
     frames: Stream[Any],
-    bundle: Bundle,
+    catalogue: Catalogue,
     shards: int,
     open_shard: Callable[[Any], Shard],
     tally: Tally,
 ) -> tuple[Stream[Predictions], Stream[DeadLetter]]:
     """The steps between frames and predictions, for the deployed job and for replay."""
-    decoded = op.flat_map_batch("decode", frames, Decoder(bundle, shards, tally))
+    decoded = op.flat_map_batch("decode", frames, Decoder(catalogue, shards, tally))
     sorted_out: Any = op.branch("sort_out", decoded, lambda it: isinstance(it, DeadLetter))
     joined = op.stateful_batch("join", sorted_out.falses, open_shard)
     unkeyed = op.key_rm("unkey", joined)
-    return op.flat_map_batch("head", unkeyed, partial(predict, bundle)), sorted_out.trues
+    return op.flat_map_batch("head", unkeyed, partial(predict, catalogue)), sorted_out.trues
 
 
 def run_cloud(
@@ -82,23 +84,25 @@ def run_cloud(
         extent = extent_of(cluster, topics.kafka_frames)
         return FrameSource(cluster, topics.kafka_frames, extent, tally, stop)
 
-    with ExitStack() as stack:
+    with suppress(Stopped), ExitStack() as stack:
         stack.enter_context(monitor("cloud", tally, metrics))
         recovery = stack.enter_context(recovery_in(folder, process))
         source = stack.enter_context(closing(patiently(prepare_topics, tally, stop)))
+        ledger = patiently(lambda: Ledger(bundle, cluster, tally, stop), tally, stop)
+        stack.enter_context(closing(ledger)).register()
         writer = stack.enter_context(closing(KafkaWriter(cluster, tally, stop)))
         path = Path(output) if output else None
         outputs = Outputs(
-            bundle, writer, tally, one_per_record=one_per_record, mqtt=broker, path=path
+            topics, writer, tally, one_per_record=one_per_record, mqtt=broker, path=path
         )
         sink = DurableSink(stack.enter_context(closing(outputs)), process)
 
         def open_shard(resumed: Any) -> Shard:
-            return stack.enter_context(closing(Shard(bundle, wait_s, folder, resumed, tally)))
+            return stack.enter_context(closing(Shard(ledger, wait_s, folder, resumed, tally)))
 
         flow = Dataflow("cloud")
         frames = op.input("frames", flow, source)
-        predictions, dead_letters = predictions_from(frames, bundle, SHARDS, open_shard, tally)
+        predictions, dead_letters = predictions_from(frames, ledger, SHARDS, open_shard, tally)
         results = op.merge("results", predictions, dead_letters)
         op.output("write", op.key_on("here", results, lambda _: sink.key), sink)
 

@@ -6,20 +6,21 @@ from functools import lru_cache
 from typing import NamedTuple
 from zlib import crc32
 
-from thinwire.bundle.bundle import Bundle
 from thinwire.bundle.keys import format_duration
 from thinwire.bundle.pipeline import SECOND_NS
 from thinwire.edge.notices import is_notice
 from thinwire.edge.tally import Tally
+from thinwire.flows.catalogue import Catalogue, Edition
 from thinwire.flows.records import DeadLetter, Delivery, Pulse
 from thinwire.operators.blocks import Run
 from thinwire.operators.errors import BadData
 
 
 class Heard(NamedTuple):
-    """A run from the cloud's input at `slot`."""
+    """A run from the input at `slot` of an edition's bundle."""
 
     site: str
+    edition: Edition
     slot: int
     run: Run
     age_s: float
@@ -41,13 +42,12 @@ def shard_of(site: str, shards: int) -> str:
 
 
 class Decoder:
-    """Decodes a batch with one kernel call for each node, whatever the number of sites."""
+    """Decodes a batch node by node, so that its cost does not depend on the number of sites."""
 
-    def __init__(self, bundle: Bundle, shards: int, tally: Tally) -> None:
-        self._bundle = bundle
+    def __init__(self, catalogue: Catalogue, shards: int, tally: Tally) -> None:
+        self._catalogue = catalogue
         self._shards = shards
         self._tally = tally
-        self._slots = {node.name: slot for slot, node in enumerate(bundle.inputs)}
 
     def __call__(self, batch: list[Delivery | DeadLetter | Pulse]) -> list[ForShard | DeadLetter]:
         by_node: dict[str, tuple[list[Delivery], list[bytes]]] = {}
@@ -67,12 +67,11 @@ class Decoder:
         by_shard: dict[str, list[Heard | Pulse]] = {}
         for node, (deliveries, payloads) in by_node.items():
             self._tally.counts["frames"] += len(payloads)
-            for item_or_letter in self._decode(node, deliveries, payloads):
-                if isinstance(item_or_letter, Heard):
-                    shard = shard_of(item_or_letter.site, self._shards)
-                    by_shard.setdefault(shard, []).append(item_or_letter)
+            for heard in self._decode(node, deliveries, payloads):
+                if isinstance(heard, Heard):
+                    by_shard.setdefault(shard_of(heard.site, self._shards), []).append(heard)
                 else:
-                    dead.append(item_or_letter)
+                    dead.append(heard)
         for shard in map(str, range(self._shards) if pulses else ()):
             by_shard.setdefault(shard, []).extend(pulses)
         for letter in dead:
@@ -83,27 +82,20 @@ class Decoder:
     def _decode(
         self, node: str, deliveries: list[Delivery], payloads: list[bytes]
     ) -> Iterator[Heard | DeadLetter]:
-        slot, pipeline, now_ns = self._slots.get(node), self._bundle.pipeline, time.time_ns()
-        if slot is None:
-            known = ", ".join(list(self._slots)[:20])
-            stranger = BadData("node", f"expected frames from {known}. Is it another bundle's?")
-            runs: list[Run | BadData] = [stranger] * len(payloads)
-        else:
-            runs = self._bundle.inputs[slot].frames.unpack(payloads, compiled=True)
-        for (site, _, arrived_ns), payload, run in zip(deliveries, payloads, runs, strict=True):
-            if isinstance(run, BadData):
+        pipeline, now_ns = self._catalogue.base.pipeline, time.time_ns()
+        results = self._catalogue.decode(node, payloads)
+        for (site, _, arrived_ns), payload, it in zip(deliveries, payloads, results, strict=True):
+            if isinstance(it, BadData):
                 if not is_notice(payload):
-                    yield DeadLetter(site, node, run.cause, str(run), payload)
-                continue
-            assert slot is not None
-            if arrived_ns is None:
-                yield Heard(site, slot, run, 0.0)
-            elif pipeline.is_ahead(run.stop - 1, arrived_ns):
-                ahead_s = (run.stop * pipeline.hop_ns - arrived_ns) // SECOND_NS
+                    yield DeadLetter(site, node, it.cause, str(it), payload)
+            elif arrived_ns is None:
+                yield Heard(site, *it, 0.0)
+            elif pipeline.is_ahead(it[2].stop - 1, arrived_ns):
+                ahead_s = (it[2].stop * pipeline.hop_ns - arrived_ns) // SECOND_NS
                 detail = (
                     f"its ticks are {ahead_s} s in the future, and `max_ahead` is "
                     f"{format_duration(pipeline.max_ahead_ns)}. Set the device's clock"
                 )
                 yield DeadLetter(site, node, "clock", detail, payload)
             else:
-                yield Heard(site, slot, run, max(now_ns - arrived_ns, 0) / 1e9)
+                yield Heard(site, *it, max(now_ns - arrived_ns, 0) / 1e9)

@@ -13,19 +13,17 @@ from bytewax.dataflow import Dataflow
 from bytewax.inputs import Source
 
 from thinwire.bundle.bundle import BundleLike, load_bundle
-from thinwire.edge.children import Children, inbound_links, outbound_links
-from thinwire.edge.host import Host
+from thinwire.edge.generations import Generations
 from thinwire.edge.monitor import monitor
 from thinwire.edge.mqtt import MqttBroker
 from thinwire.edge.outbox import DEFAULT_LIMIT_BYTES, Outbox
 from thinwire.edge.store import Store
 from thinwire.edge.tally import Tally
-from thinwire.edge.uplink import Uplink
 from thinwire.flows.arrivals import ArrivalSource
 from thinwire.flows.inputs import LOCAL_PREFIX, open_input, state_name
 from thinwire.flows.running import STATE_FOLDER, read_clocks, run_flow
 from thinwire.flows.sinks import CallSink
-from thinwire.flows.station import Station
+from thinwire.flows.station import Station, connect
 
 log = logging.getLogger(__name__)
 
@@ -56,42 +54,28 @@ def run_edge(
     speed: float = 1.0,
     state: str | PathLike[str] | None = None,
     outbox_mb: float = DEFAULT_LIMIT_BYTES / 1e6,
+    trust: Sequence[str | PathLike[str]] = (),
     metrics: str | None = None,
     stop: threading.Event | None = None,
 ) -> dict[str, Any]:
     """Run `nodes` at each of `sites`, and return what was counted.
 
     It ends when `stop` is set, or when the source has ended and every frame is confirmed. A
-    gateway's children reach it through `local_mqtt`, or else through `mqtt`.
+    gateway's children reach it through `local_mqtt`, or else through `mqtt`. It takes only the
+    rollouts that one of the public keys in `trust` has signed.
     """
     bundle, stop, tally = load_bundle(bundle), stop or threading.Event(), Tally()
-    pipeline = bundle.pipeline
-    broker = MqttBroker.from_url(mqtt)
+    pipeline, broker = bundle.pipeline, MqttBroker.from_url(mqtt)
     local = MqttBroker.from_url(local_mqtt, LOCAL_PREFIX) if local_mqtt else broker
     with ExitStack() as stack:
-        readings, parser = stack.enter_context(
-            open_input(bundle, sites, nodes, source, mapping, speed)
-        )
+        opened = open_input(bundle, sites, nodes, source, mapping, speed)
+        readings, make_parser = stack.enter_context(opened)
         folder = Path(state or STATE_FOLDER / pipeline.name / state_name(sites, nodes))
         store = stack.enter_context(closing(Store(folder / "outbox.db")))
         stack.enter_context(monitor("edge", tally, metrics))
         outbox = Outbox(store, int(outbox_mb * 1e6), tally)
-        links = outbound_links(pipeline, sites, nodes) | outbox.topics()
-        uplink = Uplink(
-            broker,
-            links,
-            outbox,
-            tally,
-            receipts_s=pipeline.receipts_ns / 1e9,
-            keepalive_s=pipeline.keepalive_s,
-        )
-        stack.enter_context(closing(uplink))
-        children = None
-        if inbound := inbound_links(pipeline, sites, nodes):
-            children = stack.enter_context(closing(Children(local, inbound, pipeline, tally)))
-        host = Host(bundle, nodes, store, tally)
-        host.wake(sites, read_clocks())
-        station = Station(host, sites, parser, store, outbox, uplink, children, tally)
+        hosted = Generations(bundle, sites, nodes, store, tally, make_parser, read_clocks())
+        station = connect(hosted, store, outbox, (broker, local), trust, tally, stack)
 
         log.info("state is in %s, with %d frames in the outbox", folder, outbox.frames)
         run_flow(device_flow(station, readings, stop.is_set))

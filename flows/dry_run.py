@@ -42,8 +42,9 @@ def dry_run(
     ended = threading.Event()
     with open_input(bundle, sites or ANY_SITE, nodes, source, mapping, np.inf) as (
         readings,
-        parser,
+        make_parser,
     ):
+        parser = make_parser(channels)
 
         def look(arrivals: Arrivals) -> None:
             for item in arrivals.items:

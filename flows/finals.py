@@ -12,11 +12,11 @@ from thinwire.bundle.bundle import Bundle
 from thinwire.flows.predictions import Predictions, empty_table, to_table
 from thinwire.operators.blocks import Floats, Ints, Readings
 from thinwire.operators.channels import Channel
+from thinwire.operators.errors import UserError
 from thinwire.operators.output import Scorer
 from thinwire.operators.targets import Targets
 from thinwire.operators.ticks import to_ticks
-from thinwire.recordings.spool import Spool, site_order
-from thinwire.recordings.spool import _count_before as count_before
+from thinwire.recordings.spool import Spool, count_before, site_order
 
 _ANSWER = "\0answer"
 
@@ -43,8 +43,15 @@ class Finals:
         self._cleanup.close()
 
     def add(self, predictions: Predictions) -> None:
-        answer = pl.Series(_ANSWER, predictions.outcome.prediction)
-        table = to_table(self._bundle, predictions).hstack([answer])
+        answer = pl.Series(_ANSWER, predictions.outcome.prediction, pl.Float64)
+        table = to_table(predictions).hstack([answer])
+        if predictions.bundle.cloud.output.classes != self._bundle.cloud.output.classes:
+            raise UserError(
+                f"the frames include some of the bundle {predictions.bundle.id}, whose classes "
+                "differ from this one's. Choose a time range with --since and --until."
+            )
+        if predictions.bundle is not self._bundle:
+            table = table.cast(empty_table(self._bundle).schema)
         if times_ns := self.times_ns:
             table = table.filter(pl.col("time").is_between(times_ns[0], times_ns[-1]))
         self._predictions.add(table)

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from os import PathLike
@@ -18,6 +18,7 @@ from thinwire.edge.mqtt import MqttBroker
 from thinwire.edge.payloads import Parser
 from thinwire.edge.sources import LinesSource, MqttSource
 from thinwire.edge.topics import escape
+from thinwire.operators.channels import Channel
 from thinwire.operators.errors import UserError
 
 LOCAL_PREFIX = "THINWIRE_LOCAL_MQTT"
@@ -42,14 +43,13 @@ def open_input(
     source: SourceLike,
     mapping: str | PathLike[str] | None,
     speed: float,
-) -> Iterator[tuple[Source[Any] | None, Parser]]:
-    """Check what a node was asked to read, and yield its source and parser."""
+) -> Iterator[tuple[Source[Any] | None, Callable[[Sequence[Channel]], Parser]]]:
+    """Check what a node was asked to read, and yield its source and a maker of parsers."""
     if isinstance(sites, str) or isinstance(nodes, str) or not sites or not nodes:
         raise UserError("expected a list of one site or more, and one of one node or more.")
     for site in sites:
         escape(site)
     parts = [bundle.node(name).part for name in nodes]
-    channels = [channel for part in parts for channel in part.channels]
     rules = None
     if mapping is not None:
         every = [channel for part in bundle.parts.values() for channel in part.channels]
@@ -59,7 +59,6 @@ def open_input(
                 f"{mapping}: its sensors are at {', '.join(rules.sites[:10])}, and --site names "
                 "none of those."
             )
-    parser = Parser(channels, bundle.pipeline.recording, rules)
 
     with ExitStack() as stack:
         if source is None:
@@ -74,7 +73,7 @@ def open_input(
             source = _subscription(source, rules.filters if rules else ())
         elif isinstance(source, str | PathLike):
             source = _recording(Path(source), bundle, sites, parts, speed, stack)
-        yield source, parser
+        yield source, lambda channels: Parser(channels, bundle.pipeline.recording, rules)
 
 
 def _subscription(url: str, mapped: Sequence[str]) -> MqttSource:
@@ -107,7 +106,16 @@ def _recording(
 
     pipeline = bundle.pipeline
     recording = stack.enter_context(open_recording(path, pipeline.recording, pipeline.step_ns))
-    channels = channels_in(recording, parts)
+    # With all of the recording's categories, since a later bundle may know more of them.
+    channels = [
+        it
+        if it.categories is None
+        else replace(
+            it,
+            categories=tuple(dict.fromkeys(it.categories + (recording.categories(it.name) or ()))),
+        )
+        for it in channels_in(recording, parts)
+    ]
 
     def blocks() -> Iterator[Any]:
         if sites == ANY_SITE:
@@ -116,4 +124,4 @@ def _recording(
             return for_sites(recording.blocks(channels), sites)
         return (replace(it, site=site) for site in sites for it in recording.blocks(channels))
 
-    return RecordingSource(os.path.realpath(path), blocks, pipeline, speed)
+    return RecordingSource(os.path.realpath(path), blocks, pipeline, speed, channels)

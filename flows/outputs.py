@@ -1,37 +1,26 @@
 """Where a deployed cloud writes: Kafka, and on request MQTT and a file."""
 
+import csv
 import io
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 import polars as pl
 
-from thinwire.bundle.bundle import Bundle
 from thinwire.edge.mqtt import MqttBroker, MqttConnection
-from thinwire.edge.receipts import trouble_with
 from thinwire.edge.tally import Tally
 from thinwire.edge.topics import Topics
 from thinwire.flows.kafka_writer import MAX_RECORD_BYTES, KafkaWriter
 from thinwire.flows.predictions import Predictions, account, to_table
 from thinwire.flows.records import DeadLetter
 from thinwire.operators.errors import UserError
-from thinwire.recordings.writer import _for_spreadsheets
+from thinwire.recordings.writer import write_text
 
 MAX_UNSENT_MESSAGES = 100_000
 _TAIL_BYTES = 1 << 20
-
-
-def write_text(frame: pl.DataFrame, file: Any, suffix: str) -> None:
-    time = pl.col("time").cast(pl.Datetime("ns", "UTC")).dt.to_string("%Y-%m-%dT%H:%M:%S%.fZ")
-    frame = frame.with_columns(time)
-    if suffix == ".csv":
-        _for_spreadsheets(frame).write_csv(file, include_header=not file.tell())
-    else:
-        frame.write_ndjson(file)
 
 
 class Outputs:
@@ -39,7 +28,7 @@ class Outputs:
 
     def __init__(
         self,
-        bundle: Bundle,
+        topics: Topics,
         kafka: KafkaWriter,
         tally: Tally,
         *,
@@ -47,8 +36,7 @@ class Outputs:
         mqtt: MqttBroker | None = None,
         path: Path | None = None,
     ) -> None:
-        self._bundle = bundle
-        self._topics = Topics(bundle.pipeline.name)
+        self._topics = topics
         self._kafka = kafka
         self._tally = tally
         self._one_per_record = one_per_record
@@ -67,7 +55,7 @@ class Outputs:
             self._kafka.send(self._topics.kafka_dead_letters, key, item.to_json())
             return
         self._count(item)
-        table = to_table(self._bundle, item)
+        table = to_table(item)
         text = io.BytesIO()
         write_text(table, text, ".jsonl")
         lines, first = text.getvalue().splitlines(), 0
@@ -92,13 +80,13 @@ class Outputs:
         for evidence, length in zip(
             predictions.evidence, predictions.lengths.tolist(), strict=True
         ):
-            missing, assumed = account(self._bundle.devices, evidence)
+            missing, assumed = account(predictions.bundle.devices, evidence)
             counts["predictions_with_missing"] += length * bool(missing)
             counts["predictions_with_assumed"] += length * bool(assumed)
 
     def _publish(self, connection: MqttConnection, site: str, lines: list[bytes]) -> None:
         topic = self._topics.predictions(site)
-        self._tally.problem("mqtt", trouble_with(connection))
+        self._tally.problem("mqtt", connection.trouble)
         for line in lines:
             if connection.unsent >= MAX_UNSENT_MESSAGES or not connection.publish(topic, line, 1):
                 self._tally.set_aside("mqtt", "output", "not published. Kafka still has it")
@@ -129,6 +117,12 @@ class GrowingFile:
         self._file.truncate(start + self._file.read().rfind(b"\n") + 1)
 
     def write(self, table: pl.DataFrame) -> None:
+        if self._suffix == ".csv":
+            # A later bundle may have other classes, but a CSV file keeps its first header.
+            self._file.seek(0)
+            if header := next(csv.reader([self._file.readline().decode()])):
+                blank = pl.repeat(None, table.height, dtype=pl.String, eager=True)
+                table = pl.DataFrame({it: table.get_column(it, default=blank) for it in header})
         self._file.seek(0, os.SEEK_END)
         write_text(table, self._file, self._suffix)
         self._file.flush()

@@ -63,10 +63,12 @@ class RecordingSource(FixedPartitionedSource[Recorded, Any]):
         blocks: Callable[[], Iterable[Readings]],
         pipeline: Pipeline,
         speed: float | None = None,
+        coded_by: Sequence[Channel] = (),
     ) -> None:
         if speed is not None and not speed > 0:
             raise UserError(f"--speed: expected a number above 0, such as 1 or 10, got {speed}.")
         self._name = name
+        self._coded_by = coded_by
         self._blocks = blocks
         self._pipeline = pipeline
         self._speed = None if speed == float("inf") else speed
@@ -79,6 +81,7 @@ class RecordingSource(FixedPartitionedSource[Recorded, Any]):
     ) -> StatefulSourcePartition[Recorded, Any]:
         state = resume_state or {"until": {}}
         pieces = _pieces(self._blocks(), self._pipeline.step_ns, state["until"])
+        pieces = (piece._replace(coded_by=self._coded_by) for piece in pieces)
         if self._speed is None:
             return _AtOnce(pieces, state["until"])
         return _Paced(pieces, self._pipeline, self._speed, state)
@@ -203,4 +206,4 @@ class _Paced(StatefulSourcePartition[Recorded, Any]):
         cut = _before(piece.readings, tick, self._step_ns)
         self._playing[site] = piece._replace(readings=_rows(piece.readings, slice(cut, None)))
         self._until[site] = tick
-        return Recorded(_rows(piece.readings, slice(cut)), tick)
+        return Recorded(_rows(piece.readings, slice(cut)), tick, False, piece.coded_by)

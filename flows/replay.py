@@ -16,6 +16,7 @@ from thinwire.bundle.bundle import Bundle, BundleLike, load_bundle
 from thinwire.edge.host import Frames, Host, Recorded
 from thinwire.edge.store import Store
 from thinwire.edge.tally import Tally
+from thinwire.flows.catalogue import Catalogue
 from thinwire.flows.cloud import predictions_from
 from thinwire.flows.finals import Finals
 from thinwire.flows.links import Links
@@ -27,7 +28,7 @@ from thinwire.flows.sinks import CallSink
 from thinwire.operators.blocks import Readings
 from thinwire.operators.errors import UserError
 from thinwire.recordings.recording import RecordingsLike, open_recording
-from thinwire.recordings.writer import TableWriter
+from thinwire.recordings.writer import TableWriter, with_times
 
 Progress = Callable[[int, int], None]
 
@@ -71,9 +72,16 @@ def replay(
             target = pipeline.features.target_channel(column, recording.categories(column))
         finals = stack.enter_context(Finals(bundle, target))
 
+        refusals: list[UserError] = []
+
         def blocks() -> Iterable[Readings]:
-            read = recording.blocks([*channels, target] if target else channels)
-            return finals.noting_targets(read)
+            # Raised inside the flow, a mistake in the data would come with Bytewax's panic.
+            try:
+                yield from finals.noting_targets(
+                    recording.blocks([*channels, *filter(None, [target])])
+                )
+            except UserError as error:
+                refusals.append(error)
 
         store = stack.enter_context(closing(Store()))
         devices = _Devices(bundle, store, links, tally, progress and (progress, recording.rows))
@@ -81,13 +89,14 @@ def replay(
         recorded = op.input("readings", flow, RecordingSource("replay", blocks, pipeline, speed))
         frames = op.flat_map("frames", recorded, devices.frames)
         if mqtt is None or kafka is None:
-            predict_finite(op.map("deliver", frames, _delivery), bundle, finals, tally)
+            delivered: Stream[Any] = op.map("deliver", frames, _delivery)
         else:
             from thinwire.flows.round_trip import through_brokers
 
-            predict_finite(
-                through_brokers(frames, bundle, mqtt, kafka, tally), bundle, finals, tally
-            )
+            delivered = through_brokers(frames, bundle, mqtt, kafka, tally)
+        predict_finite(delivered, Catalogue(bundle), finals, tally)
+        if refusals:
+            raise refusals[0]
         for cause, count in recording.statistics().set_aside.items():
             tally.aside[cause, "recording"] += count
         return _conclude(finals, writer, links, tally, began_s)
@@ -102,14 +111,15 @@ def recompute(
     output: str | PathLike[str] | None = None,
 ) -> Replay:
     """Predict again from the frames that Kafka holds, for the times from `since` up to `until`."""
+    from thinwire.flows.ledger import ledger_of
     from thinwire.flows.round_trip import stored_frames
 
     began_s = time.perf_counter()
     bundle, tally = load_bundle(bundle), Tally()
     links, writer = Links(bundle), None if output is None else TableWriter(output)
-    with Finals(bundle) as finals:
+    with Finals(bundle) as finals, ledger_of(bundle, kafka) as ledger:
         frames, finals.times_ns = stored_frames(bundle, kafka, since, until, links, tally)
-        predict_finite(frames, bundle, finals, tally)
+        predict_finite(frames, ledger, finals, tally)
         return _conclude(finals, writer, links, tally, began_s)
 
 
@@ -155,14 +165,14 @@ def _delivery(frames: Frames) -> Delivery:
     return Delivery(frames.site, [(frames.node, payload) for payload in frames.payloads])
 
 
-def predict_finite(frames: Stream[Any], bundle: Bundle, finals: Finals, tally: Tally) -> None:
+def predict_finite(frames: Stream[Any], catalogue: Catalogue, finals: Finals, tally: Tally) -> None:
     """Add the cloud's steps to a flow of finite frames, and run it."""
     with ExitStack() as stack:
 
         def open_shard(resumed: None) -> Shard:
-            return stack.enter_context(closing(Shard(bundle, 0.0, None, None, tally)))
+            return stack.enter_context(closing(Shard(catalogue, 0.0, None, None, tally)))
 
-        predictions, _ = predictions_from(frames, bundle, 1, open_shard, tally)
+        predictions, _ = predictions_from(frames, catalogue, 1, open_shard, tally)
         op.output("gather", predictions, CallSink(finals.add))
         run_flow(frames.flow())
 
@@ -177,7 +187,7 @@ def _conclude(
             (writer.write if writer else kept.append)(table)
         if writer and not writer.rows:
             writer.write(kept[0])
-    predictions = pl.concat(kept).with_columns(pl.col("time").cast(pl.Datetime("ns", "UTC")))
+    predictions = with_times(pl.concat(kept))
     summary = finals.summary() | links.summary()
     seconds = time.perf_counter() - began_s
     readings = {name: n for name, n in tally.counts.items() if name.startswith("readings_")}

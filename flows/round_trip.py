@@ -15,7 +15,6 @@ from thinwire.bundle.bundle import Bundle
 from thinwire.edge.host import Frames
 from thinwire.edge.mqtt import MqttBroker, MqttConnection
 from thinwire.edge.outbox import DEFAULT_LIMIT_BYTES, Outbox
-from thinwire.edge.receipts import trouble_with
 from thinwire.edge.store import Store
 from thinwire.edge.tally import Tally
 from thinwire.edge.topics import Topics
@@ -30,6 +29,7 @@ from thinwire.flows.running import run_flow
 from thinwire.flows.sinks import CallSink
 from thinwire.operators.errors import BadData, UserError
 from thinwire.operators.frames import peek
+from thinwire.operators.header import generation_of
 
 RETENTION_MS = 86_400_000
 GIVE_UP_AFTER_S = 60.0
@@ -114,9 +114,10 @@ def stored_frames(
     if not times_ns:
         raise UserError(f"--since: expected a time before --until, got {since}.")
     topics, horizon_ns = Topics(pipeline.name), pipeline.features.horizon_ns
-    first, last = ((it - horizon_ns) // pipeline.hop_ns for it in (times_ns[0], times_ns[-1]))
+    earliest_ns = times_ns[0] - horizon_ns - (bundle.cloud.look_back - 1) * pipeline.hop_ns
+    first, last = earliest_ns // pipeline.hop_ns, (times_ns[-1] - horizon_ns) // pipeline.hop_ns
     # A frame can arrive any time after its ticks, but is refused if it comes long before them.
-    arrived_ns = times_ns[0] - horizon_ns - pipeline.max_ahead_ns if since else None
+    arrived_ns = earliest_ns - pipeline.max_ahead_ns if since else None
     with reached_by_user():
         extent = extent_of(cluster, topics.kafka_frames, arrived_ns)
     senders = {node.name for node in bundle.inputs}
@@ -127,14 +128,14 @@ def stored_frames(
         kept = []
         for node, payload in item.frames:
             try:
-                header = peek(payload)
+                header = peek(frame := generation_of(payload)[1])
             except BadData:
                 kept.append((node, payload))
                 continue
             if header.start <= last and header.stop > first:
                 kept.append((node, payload))
                 if node in senders:
-                    links.count(Frames(item.site, node, None, [payload]))
+                    links.count(Frames(item.site, node, None, [frame]))
         return item._replace(frames=kept)
 
     return op.map("wanted", _read(cluster, topics, extent, tally), wanted), times_ns
@@ -144,7 +145,7 @@ def require_connected(connection: MqttConnection) -> None:
     """Refuse to go on without the broker."""
     if not connection.wait_connected(5):
         advice = "" if connection.refusal else ". Check --mqtt, or start one with `thinwire up`."
-        raise UserError(f"{trouble_with(connection)}{advice}")
+        raise UserError(f"{connection.trouble}{advice}")
 
 
 def _read(cluster: KafkaCluster, topics: Topics, extent: Extent, tally: Tally) -> Stream[Any]:

@@ -77,8 +77,6 @@ def stopping_on_signals() -> Iterator[threading.Event]:
     before = {it: signal.signal(it, ask_to_stop) for it in (signal.SIGTERM, signal.SIGINT)}
     try:
         yield stop
-    except Stopped:
-        pass
     finally:
         deadline.cancel()
         for number, handler in before.items():

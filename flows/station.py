@@ -2,57 +2,64 @@
 
 import sqlite3
 import time
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from os import PathLike
+from typing import TYPE_CHECKING, Any
 
-from thinwire.edge.children import Children
-from thinwire.edge.host import Host, Recorded
+from thinwire.edge.children import Children, inbound_links, outbound_links
+from thinwire.edge.generations import Generations
+from thinwire.edge.host import Recorded
+from thinwire.edge.mqtt import MqttBroker, MqttConnection
 from thinwire.edge.outbox import Frame, Outbox
-from thinwire.edge.payloads import Parser
+from thinwire.edge.relay import Relay, relayed_topics
 from thinwire.edge.store import Store
 from thinwire.edge.tally import Tally
 from thinwire.edge.topics import Topics
 from thinwire.edge.uplink import Uplink
 from thinwire.flows.arrivals import Arrivals
-from thinwire.operators.errors import BadData, UserError
-from thinwire.operators.intake import Now
+from thinwire.operators.errors import UserError
+
+if TYPE_CHECKING:
+    from thinwire.edge.updates import Updates
 
 _RETRY_SAVE_S = 1.0
 _TIDY_EVERY_S = 5.0
 
 
 class Station:
-    """A host with its outbox and its links."""
+    """A process's nodes with their outbox and their links."""
 
     def __init__(
         self,
-        host: Host,
-        sites: Collection[str],
-        parser: Parser | None,
+        nodes: Generations,
         store: Store,
         outbox: Outbox,
         uplink: Uplink,
-        children: Children | None,
         tally: Tally,
+        *,
+        children: Children | None = None,
+        updates: "Updates | None" = None,
+        relays: Sequence[tuple[Relay, MqttConnection]] = (),
     ) -> None:
-        self._host = host
-        self._sites = sites
-        self._parser = parser
+        self._nodes = nodes
         self._store = store
         self._outbox = outbox
         self._uplink = uplink
-        self._children = children
         self._tally = tally
-        self._topics = Topics(host.bundle.pipeline.name)
-        self._max_delay_s = host.bundle.pipeline.max_delay_ns / 1e9
+        self._children = children
+        self._updates = updates
+        self._relays = relays
+        self._topics = Topics(nodes.base.pipeline.name)
+        self._max_delay_s = nodes.base.pipeline.max_delay_ns / 1e9
         self.positions: dict[str, Any] = store.get("positions") or {}
         self._has_worked: bool = store.get("has worked") or False
-        self._ended = False
+        self._ended = self._plays_recording = False
         self._saved_s = self._retry_s = 0.0
 
     def has_room(self) -> bool:
         """Whether to read on. A recording can wait, and live readings cannot."""
-        return not self._host.plays_recording or self._outbox.size < self._outbox.limit_bytes / 2
+        return not self._plays_recording or self._outbox.size < self._outbox.limit_bytes / 2
 
     def is_done(self) -> bool:
         """Whether nothing more can come, and all that came is confirmed."""
@@ -60,31 +67,30 @@ class Station:
 
     def make_frames(self, arrivals: Arrivals) -> list[Frame]:
         """Turn what arrived into frames, and store them with the state that they came from."""
-        host, now = self._host, arrivals.now
+        nodes, now = self._nodes, arrivals.now
         now_s = now.monotonic_ns / 1e9
         for item in arrivals.items:
-            if isinstance(item, Recorded):
-                self._tally.counts["readings"] += len(item.readings.times_ns)
-                host.read(item, now)
-            else:
-                self._hear(item, now)
+            self._plays_recording = isinstance(item, Recorded)
+            nodes.take_in(item, now)
         self.positions |= arrivals.positions
         for frames in self._children.take() if self._children else ():
-            host.receive(frames, self._uplink.unix_time(now_s))
-        host.advance(now)
+            nodes.receive(frames, self._uplink.unix_time(now_s))
+        self._follow_rollouts(arrivals)
+        nodes.advance(now)
         if arrivals.ended and not self._ended:
             self._ended = True
-            host.finish_readings(now)
+            nodes.finish_readings(now)
 
         fresh = self._queue()
-        if self._ended and self._children is None and host.finish_joins():
+        if self._ended and self._children is None and nodes.finish_joins():
             fresh += self._queue()
         since_s = now_s - self._saved_s
         if now_s >= self._retry_s and (
             self._outbox.has_unsaved
+            or nodes.has_unsaved_rollout
             or (self._children and self._children.has_unsafe)
-            or (host.changed and since_s >= self._max_delay_s / 2)
-            or (self._outbox.has_removed and since_s >= _TIDY_EVERY_S)
+            or (since_s >= self._max_delay_s / 2 and nodes.changed)
+            or (since_s >= _TIDY_EVERY_S and self._outbox.has_removed)
         ):
             self.save()
         return fresh
@@ -95,6 +101,8 @@ class Station:
         self._uplink.send(fresh, now_s)
         if self._children:
             self._children.confirm(now_s, self._uplink.unix_time(now_s))
+        for relay, target in self._relays:
+            relay.pass_on(target)
         self._has_worked |= self._tally.counts["frames_confirmed"] > 0
         # A node that has worked keeps its readings through a refusal, which may well pass.
         for side in (self._uplink, self._children):
@@ -107,7 +115,7 @@ class Station:
         try:
             try:
                 with self._outbox.saving():
-                    self._host.save()
+                    self._nodes.save()
                     self._store.put("positions", self.positions)
                     self._store.put("has worked", self._has_worked)
             except sqlite3.OperationalError:
@@ -121,38 +129,61 @@ class Station:
             return
         self._saved_s = now_s
         self._tally.problem("disk", None)
-        self._host.saved()
+        self._nodes.saved()
         if self._children:
             self._children.safe(now_s)
 
+    def _follow_rollouts(self, arrivals: Arrivals) -> None:
+        inbox = self._uplink.inbox
+        while inbox:
+            topic, payload, retained = inbox.popleft()
+            if self._updates:
+                self._updates.take(topic, payload, retained)
+            elif payload:
+                detail = "this node trusts no key. Start it with --trust"
+                self._tally.set_aside("untrusted update", topic, detail)
+        if self._updates:
+            self._updates.step(self._uplink.connection, arrivals.now)
+
     def _queue(self) -> list[Frame]:
         fresh = []
-        for frames in self._host.take():
-            if self._host.leaves(frames):
-                fresh += self._outbox.add(self._topics.link(*frames[:3]), frames.payloads)
+        for frames in self._nodes.take():
+            fresh += self._outbox.add(self._topics.link(*frames[:3]), frames.payloads)
         self._tally.counts["frames"] += len(fresh)
         return fresh
 
-    def _hear(self, item: Any, now: Now) -> None:
-        assert self._parser is not None
-        source = getattr(item, "topic", None) or "readings"
-        try:
-            if isinstance(item, BadData):
-                raise item
-            readings = self._parser.parse(item)
-        except BadData as error:
-            self._tally.set_aside(error.cause, source, str(error))
-            readings = []
-        while self._parser.set_aside:
-            cause, count = self._parser.set_aside.popitem()
-            self._tally.set_aside(cause, source, self._parser.examples.get(cause, ""), count)
-        arrived: Now = getattr(item, "arrived", None) or now
-        for site, time_ns, values in readings:
-            if site is None and len(self._sites) == 1:
-                (site,) = self._sites
-            if site is None or site not in self._sites:
-                detail = f"expected a site that this process serves, got {site!r}"
-                self._tally.set_aside("site", source, detail)
-                continue
-            self._tally.counts["readings"] += 1
-            self._host.hear(site, arrived.wall_ns if time_ns is None else time_ns, values, arrived)
+
+def connect(
+    hosted: Generations,
+    store: Store,
+    outbox: Outbox,
+    brokers: tuple[MqttBroker, MqttBroker],
+    trust: Sequence[str | PathLike[str]],
+    tally: Tally,
+    stack: ExitStack,
+) -> Station:
+    """Open the links of some nodes, to the broker above and the one below. `stack` closes them."""
+    pipeline, sites, nodes = hosted.base.pipeline, list(hosted.live), hosted.nodes
+    (above, below), keepalive_s = brokers, pipeline.keepalive_s
+    updates = None
+    also = [Topics(pipeline.name).offers(site, nodes[0]) for site in (None, sites[0])]
+    if trust:
+        # Imported only here, since checking signatures takes a library that others can do without.
+        from thinwire.edge.updates import Updates
+
+        updates = stack.enter_context(closing(Updates(hosted, trust, tally)))
+        also = updates.filters
+    links = outbound_links(pipeline, sites, nodes) | outbox.topics()
+    timing: dict[str, Any] = {"receipts_s": pipeline.receipts_ns / 1e9, "keepalive_s": keepalive_s}
+    uplink = stack.enter_context(closing(Uplink(above, links, outbox, tally, also=also, **timing)))
+    children, relays = None, []
+    if inbound := inbound_links(pipeline, sites, nodes):
+        children = stack.enter_context(closing(Children(below, inbound, pipeline, tally)))
+        if trust and below.url != above.url:
+            down, up = relayed_topics(pipeline, sites, nodes)
+            for source, filters, target in ((above, down, children), (below, up, uplink)):
+                relay = stack.enter_context(closing(Relay(source, filters, keepalive_s)))
+                relays.append((relay, target.connection))
+    return Station(
+        hosted, store, outbox, uplink, tally, children=children, updates=updates, relays=relays
+    )

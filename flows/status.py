@@ -6,13 +6,15 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
-from thinwire.bundle.bundle import Bundle, BundleLike, load_bundle
+from thinwire.bundle.bundle import BundleLike, load_bundle
 from thinwire.bundle.keys import parse_duration
 from thinwire.edge.notices import is_notice, read_notice
 from thinwire.edge.tally import Tally
 from thinwire.edge.topics import Topics
+from thinwire.flows.catalogue import Catalogue
 from thinwire.flows.kafka_client import KafkaCluster
 from thinwire.flows.kafka_reader import KafkaReader, extent_of, reached_by_user
+from thinwire.flows.ledger import ledger_of
 from thinwire.flows.records import Delivery, read_record
 from thinwire.operators.blocks import Evidence, Run
 from thinwire.operators.errors import BadData
@@ -33,15 +35,17 @@ class _Seen:
     present: _Ranges = field(default_factory=list)
     never_arrived: list[str] = field(default_factory=list)
     refusal: str | None = None
+    edition: tuple[int, str] | tuple[None, None] = (None, None)
+    """The newest that it has sent frames of."""
 
 
 class Fleet:
     """Gathers frames into a row for each device of each site."""
 
-    def __init__(self, bundle: Bundle) -> None:
-        self._bundle = bundle
-        self._pipeline = bundle.pipeline
-        self._inputs = {node.name: node for node in bundle.inputs}
+    def __init__(self, catalogue: Catalogue) -> None:
+        self._catalogue = catalogue
+        self._bundle = catalogue.base
+        self._pipeline = catalogue.base.pipeline
         self._sites: dict[str, dict[str, _Seen]] = {}
 
     def add(self, deliveries: list[Delivery]) -> None:
@@ -54,18 +58,20 @@ class Fleet:
                 else:
                     by_node.setdefault(name, []).append((site, arrived_ns or 0, payload))
         for name, entries in by_node.items():
-            node, payloads = self._inputs.get(name), [payload for _, _, payload in entries]
-            runs = node.frames.unpack(payloads, compiled=True) if node else [None] * len(entries)
-            for (site, arrived_ns, _), run in zip(entries, runs, strict=True):
+            results = self._catalogue.decode(name, [payload for _, _, payload in entries])
+            for (site, arrived_ns, _), decoded in zip(entries, results, strict=True):
                 sender = self._seen(site, name)
-                if node and isinstance(run, Run):
-                    sender.refusal = None
-                    for device, evidence in zip(node.devices, run.evidence, strict=True):
-                        if evidence != Evidence.SILENT:
-                            self._hear(self._seen(site, device), run, evidence, arrived_ns)
-                else:
-                    sender.arrived_ns = arrived_ns
-                    sender.refusal = str(run or "this bundle expects no frames from it")
+                if isinstance(decoded, BadData):
+                    sender.arrived_ns, sender.refusal = arrived_ns, str(decoded)
+                    continue
+                sender.refusal = None
+                edition, slot, run = decoded
+                devices = self._catalogue.bundle(edition[1]).inputs[slot].devices
+                for device, evidence in zip(devices, run.evidence, strict=True):
+                    if evidence != Evidence.SILENT:
+                        seen = self._seen(site, device)
+                        seen.edition = max(edition, seen.edition, key=lambda it: it[0] or 0)
+                        self._hear(seen, run, evidence, arrived_ns)
 
     def rows(self, now_ns: int) -> list[dict[str, Any]]:
         rows = []
@@ -74,6 +80,7 @@ class Fleet:
             for device, seen in self._sites[site].items():
                 row = {"site": site, "device": device, "payload_bytes": seen.payload_bytes}
                 row |= dict.fromkeys(("last_seen_s", "lag_s", "clock_offset_s", "missing_share"))
+                row["generation"], row["bundle"] = seen.edition
                 if seen.arrived_ns is not None:
                     row["last_seen_s"] = (now_ns - seen.arrived_ns) / 1e9
                 if seen.offset_at_ns is not None:
@@ -97,7 +104,8 @@ class Fleet:
             self._seen(site, node).refusal = str(error)
             return
         # A node speaks only for itself and for those below it.
-        if node in self._inputs and notice.device in self._inputs[node].devices:
+        device, pipeline = notice.device, self._pipeline
+        if device in pipeline.devices and node in (device, *pipeline.ancestors(device)):
             self._seen(site, notice.device).never_arrived = notice.never_arrived
 
     def _hear(self, seen: _Seen, run: Run, evidence: int, arrived_ns: int) -> None:
@@ -154,12 +162,12 @@ def watch(
     bundle, cluster = load_bundle(bundle), KafkaCluster.from_address(kafka)
     default_ns = max(LOOK_BACK_NS, 3 * bundle.pipeline.quiet_ns)
     since_ns = time.time_ns() - (parse_duration(look_back) if look_back else default_ns)
-    topic, fleet = Topics(bundle.pipeline.name).kafka_frames, Fleet(bundle)
+    topic = Topics(bundle.pipeline.name).kafka_frames
     with reached_by_user():
         _, starts, stops = extent_of(cluster, topic, since_ns)
         reader = KafkaReader(cluster, topic, starts, Tally())
-    with closing(reader):
-        due_s = 0.0
+    with closing(reader), ledger_of(bundle, kafka) as ledger:
+        fleet, due_s = Fleet(ledger), 0.0
         while True:
             records = [read_record(it) for number in starts for it in reader.take(number, 1 << 20)]
             fleet.add([record for record in records if isinstance(record, Delivery)])

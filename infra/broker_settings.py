@@ -25,6 +25,8 @@ class BrokerSettings:
     """The address to listen on: by default loopback if all `hosts` are, and otherwise every one."""
     certificates: bool = False
     """Whether clients log in with certificates, in place of passwords."""
+    rollouts: bool = False
+    """Whether nodes may take part in rollouts. A large fleet's rules then load more slowly."""
     ca: str | None = None
     ca_key: str | None = None
     server_cert: str | None = None

@@ -20,7 +20,7 @@ from thinwire.edge.topics import Topics, escape
 from thinwire.infra import authority, secret_files
 from thinwire.infra.authority import Identity
 from thinwire.infra.broker_settings import BrokerSettings
-from thinwire.infra.rights import Right, acl_file, job_rights, node_rights
+from thinwire.infra.rights import Right, acl_file, job_rights, node_rights, rollout_rights
 from thinwire.operators.errors import UserError, suggest
 
 FORMAT = 1
@@ -94,7 +94,7 @@ def enrol(
         gone = _update_sites(register, list(sites), per_site, list(revoke))
         if len(register.sites) * len(pipeline.devices) > MAX_USERS:
             raise UserError(f"expected at most {MAX_USERS:,} nodes on one broker. Use several.")
-        users = dict(_users(pipeline, register.sites))
+        users = dict(_users(pipeline, register.sites, broker.rollouts))
         revoked = _withdraw(register, gone, list(reissue))
 
         signer = _signer(broker, folder, pipeline.name)
@@ -201,7 +201,9 @@ def _withdraw(register: _Register, sites: set[str], reissue: list[str]) -> int:
     return len(withdrawn)
 
 
-def _users(pipeline: Pipeline, sites: Mapping[str, bool]) -> Iterator[tuple[str, _User]]:
+def _users(
+    pipeline: Pipeline, sites: Mapping[str, bool], rollouts: bool
+) -> Iterator[tuple[str, _User]]:
     topics = Topics(pipeline.name)
     for job, rights in job_rights(pipeline.name).items():
         yield job, _User(f"jobs/{job}.env", f"{job}@jobs", {}, rights)
@@ -214,6 +216,7 @@ def _users(pipeline: Pipeline, sites: Mapping[str, bool]) -> Iterator[tuple[str,
             login = _shorten(link.partition("/")[2], authority.MAX_NAME_BYTES)
             variables = {"SITE": site, "NODE": node} if node else {"SITE": site}
             rights = list(node_rights(pipeline, site, node))
+            rights += rollout_rights(pipeline, site, node) if rollouts else ()
             yield f"{site}/{leaf}", _User(f"{home}/{leaf}.env", login, variables, rights)
 
 

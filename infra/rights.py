@@ -27,6 +27,18 @@ def node_rights(pipeline: Pipeline, site: str, node: str | None) -> Iterator[Rig
                 yield from _sends(link(site, below, parent))
 
 
+def rollout_rights(pipeline: Pipeline, site: str, node: str | None) -> Iterator[Right]:
+    """What a node, or for None a whole site's process, needs besides to take part in rollouts."""
+    topics = Topics(pipeline.name)
+    yield "read", topics.holdings(site, "+")
+    # A gateway with a broker of its own fetches for those below it, and speaks for them.
+    below = [it for it in pipeline.devices if node in (it, *pipeline.ancestors(it))]
+    for name in below if node else ["+"]:
+        yield from (("read", topics.offers(to, name)) for to in (site, None))
+        yield "read", topics.part(name, "+")
+        yield "write", topics.holdings(site, name)
+
+
 def job_rights(name: str) -> dict[str, list[Right]]:
     """The rights of the users that belong to no site."""
     predictions = f"{name}/predictions/+/out"
@@ -35,6 +47,8 @@ def job_rights(name: str) -> dict[str, list[Right]]:
         "cloud": [("write", predictions)],
         "operator": [
             ("read", predictions),
+            ("write", f"{name}/+/+/offer"),
+            ("write", Topics(name).part("+", "+")),
             ("readwrite", f"{name}-replay/#"),
             ("readwrite", f"{name}-load/#"),
         ],

@@ -17,6 +17,8 @@ MIXED_RADIX, HOLDS, REPEAT, EVIDENCE = 1, 2, 4, 8
 
 _PARTIALS = 0x40
 """The high half of the first byte: two bits of version, 1, and two of kind, 0."""
+_GENERATION = 0x80
+MAX_GENERATION = 9999
 _SHORTEST = 3 + CHECKSUM_BYTES
 _RESIDUE = 0x2144DF1C
 """The CRC-32 of any bytes followed by their own CRC-32."""
@@ -43,6 +45,18 @@ Fields: TypeAlias = tuple[int, int, int, int, int, bytes | None]
 def frame_id(payload: bytes) -> bytes:
     """Return the name by which a receipt confirms a frame."""
     return hashlib.sha256(payload).digest()[:6]
+
+
+def with_generation(generation: int, frame: bytes) -> bytes:
+    """Mark a frame with the rollout whose bundle made it. Generation 0 needs no mark."""
+    return (_GENERATION << 8 | generation).to_bytes(2) + frame if generation else frame
+
+
+def generation_of(payload: bytes) -> tuple[int, bytes]:
+    """Return a payload's generation, and the frame without its mark."""
+    if len(payload) > 2 and payload[0] & 0xC0 == _GENERATION:
+        return (payload[0] & 0x3F) << 8 | payload[1], payload[2:]
+    return 0, payload
 
 
 def seal(

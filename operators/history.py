@@ -98,8 +98,8 @@ class History:
             for entry in self._shelf.touching(site, 2 * number, 2 * number):
                 self._recalled.append(entry)
                 partials, evidence, page.complete_neighbours = marshal.loads(entry.content or b"")
-                page.partials.flat = np.frombuffer(partials, page.partials.dtype)
-                page.evidence.flat = np.frombuffer(evidence, np.int8)
+                page.partials.ravel()[:] = np.frombuffer(partials, page.partials.dtype)
+                page.evidence.ravel()[:] = np.frombuffer(evidence, np.int8)
         return page
 
     def _write(self, stretch: Joined) -> None:
@@ -126,20 +126,22 @@ class History:
         partials = np.concatenate([page.partials for page in pages], axis=1)[:, span]
         evidence = np.concatenate([page.evidence for page in pages], axis=1)[:, span]
         seen = sliding_window_view(evidence, look_back, axis=1)
-        revisions = (seen + 1).sum(axis=(0, 2))
         # A device was missing if any reported tick of the window lacked it.
         lacked = ((seen == Evidence.SILENT) | (seen == Evidence.ABSENT)).any(axis=2)
         assumed = np.where(
             (seen == Evidence.ASSUMED).any(axis=2), Evidence.ASSUMED, Evidence.PRESENT
         )
         verdicts = np.where(lacked, Evidence.SILENT, assumed).astype(np.uint8)
+        # What the verdicts do not already show of the evidence that the window lacks.
+        present = Evidence.PRESENT.value
+        shortfalls = (present - seen).sum(axis=(0, 2)) - (present - verdicts).sum(0, np.int64)
         reported = seen[0, :, -1] != _UNREPORTED
         windows = np.concatenate(
             [partials[:, lag : lag + stop - start] for lag in range(look_back)]
         )
-        kinds = np.concatenate([verdicts, [revisions, reported]])
+        kinds = np.concatenate([verdicts, [shortfalls, reported]])
         breaks = np.flatnonzero((kinds[:, 1:] != kinds[:, :-1]).any(axis=0)) + 1
         for at, end in pairwise([0, *breaks.tolist(), stop - start]):
             if reported[at]:
                 run = Run(start + at, start + end, windows[:, at:end], verdicts[:, at].tobytes())
-                yield Joined(site, run.start, run.stop, [run], int(revisions[at]))
+                yield Joined(site, run.start, run.stop, [run], int(shortfalls[at]))

@@ -83,6 +83,13 @@ class Intake:
         """Ticks that were closed before a step of the clock."""
         self.set_aside: Counter[str] = Counter()
 
+    @property
+    def next_tick(self) -> int | None:
+        """The first tick that is open and has had no reading. None before any reading."""
+        if self._heard is None:
+            return None
+        return max(to_ticks(self._newest_ns, self._patience.step_ns) + 1, self._until or 0)
+
     def add(self, row: Row, now: Now) -> None:
         """Take a reading that arrived at `now`."""
         suspects = self._suspects
@@ -104,7 +111,7 @@ class Intake:
 
     def release(self, now: Now) -> list[Release]:
         """Return what has closed since the last call."""
-        if self._patience.held and self._kept_wall_time() and not self._on_wall_clock(now):
+        if self._patience.held and self.keeps_wall_time() and not self._on_wall_clock(now):
             self._follow([Row(now.wall_ns, {})], now)
         if self._heard is not None:
             until, before = self._closed(now), self._since if self._until is None else self._until
@@ -136,7 +143,7 @@ class Intake:
             "rows": [row[:] for row in self._rows],
             "suspects": [row[:] for row in self._suspects],
             "newest_ns": None if self._heard is None else self._newest_ns,
-            "on_wall_clock": self._kept_wall_time(),
+            "on_wall_clock": self.keeps_wall_time(),
             "channel_times": self._channel_times.copy(),
             "closed": (self._since, self._until),
             "sent": self._sent.copy(),
@@ -166,11 +173,12 @@ class Intake:
         """What a sensor with a steady clock would stamp now."""
         return self._newest_ns + now.monotonic_ns - (self._heard or now).monotonic_ns
 
-    def _kept_wall_time(self) -> bool:
+    def keeps_wall_time(self) -> bool:
+        """Whether the newest stamp agreed with the wall clock when it came."""
         return self._heard is not None and self._agrees(self._newest_ns, self._heard)
 
     def _on_wall_clock(self, now: Now) -> bool:
-        return self._kept_wall_time() and self._agrees(self._expected_ns(now), now)
+        return self.keeps_wall_time() and self._agrees(self._expected_ns(now), now)
 
     def _fits(self, time_ns: int, now: Now) -> bool:
         slack = self._tolerance_ns
@@ -230,7 +238,7 @@ class Intake:
         rows.sort(key=_TIME)
         first_ns = rows[0].time_ns
         # A gap in readings from the past is real, and holds run into it as in a recording.
-        from_the_past = not self._kept_wall_time() and first_ns < now.wall_ns - self._tolerance_ns
+        from_the_past = not self.keeps_wall_time() and first_ns < now.wall_ns - self._tolerance_ns
         gap = from_the_past and 0 < first_ns - self._newest_ns <= MAX_GAP_TICKS * step_ns
         if self._heard is not None and not gap:
             self._close_all(then_jumps=True)
@@ -248,10 +256,10 @@ class Intake:
         after_newest = to_ticks(self._newest_ns, step_ns) + 1
         overdue_ns = self._expected_ns(now) - self._patience.lateness_ns
         by_clock = min(to_ticks(overdue_ns, step_ns), after_newest)
-        if self._patience.held and self._kept_wall_time():
+        if self._patience.held and self.keeps_wall_time():
             # A reading up to half a step into the next tick would still fill an empty one.
             by_clock = max(by_clock, to_ticks(overdue_ns - step_ns // 2, step_ns))
-        elif self._kept_wall_time():
+        elif self.keeps_wall_time():
             # The readings have stopped. Close the empty ticks that the last ones wait for.
             stopped = to_ticks(overdue_ns - self._tolerance_ns, step_ns)
             by_clock = max(by_clock, min(stopped, after_newest + self._patience.look_ahead_ticks))

@@ -36,8 +36,8 @@ class Joined(NamedTuple):
     start: int
     stop: int
     runs: Sequence[Run]
-    weight: int | None = None
-    """How much evidence stands behind it, if that is more than its own ticks'."""
+    shortfall: int = 0
+    """The evidence lacking in earlier ticks that these depend on."""
 
     @property
     def evidence(self) -> bytes:
@@ -124,6 +124,10 @@ class Join:
         """Return a run joined with nothing, and keep no trace of it."""
         runs = [*self._silences[:slot], run, *self._silences[slot + 1 :]]
         return Joined(site, run.start, run.stop, runs)
+
+    def is_complete(self, site: str, start: int, stop: int) -> bool:
+        """Whether all these ticks have been emitted complete."""
+        return all(segment.runs is None for segment in self._cover(site, start, stop))
 
     def take(self) -> list[Joined]:
         """Return what has been emitted since the last call."""

@@ -121,7 +121,7 @@ class Spool:
         for run, piece in queue:
             if loaded_bytes > self._memory_bytes // 2:
                 rows = _sort(pl.concat(loaded), _RUN)
-                final = _count_before(rows, piece.site, piece.time)
+                final = count_before(rows, piece.site, piece.time)
                 loaded, loaded_bytes = [rows[final:]], 0
                 if final:
                     yield rows[:final].drop(_RUN)
@@ -162,7 +162,7 @@ def _rising(keys: list[Ints]) -> bool:
     return bool(rising.all())
 
 
-def _count_before(rows: pl.DataFrame, site: str, time: int) -> int:
+def count_before(rows: pl.DataFrame, site: str, time: int) -> int:
     sites, times = rows["site"], rows["time"]
     return bisect_left(
         range(rows.height),

@@ -4,7 +4,7 @@ import os
 import tempfile
 from os import PathLike
 from pathlib import Path
-from typing import Self
+from typing import IO, Self
 
 import polars as pl
 import polars.selectors as cs
@@ -68,9 +68,7 @@ class TableWriter:
     def _take(self) -> pl.DataFrame:
         frame = pl.concat(self._held) if self._held else pl.DataFrame()
         self._held, self._held_bytes = [], 0
-        if frame.schema.get("time") == pl.Int64:
-            return frame.with_columns(pl.col("time").cast(pl.Datetime("ns", "UTC")))
-        return frame
+        return with_times(frame)
 
     def _flush(self) -> None:
         frame = self._take()
@@ -80,14 +78,8 @@ class TableWriter:
             frame.write_ipc(self._parts[-1])
             self._part_rows = max(self._part_rows, frame.height)
             return
-        frame = frame.with_columns(
-            cs.datetime().dt.convert_time_zone("UTC").dt.to_string("%Y-%m-%dT%H:%M:%S%.fZ")
-        )
         with self._draft.open("ab") as file:
-            if self._suffix == ".csv":
-                _for_spreadsheets(frame).write_csv(file, include_header=not file.tell())
-            else:
-                frame.write_ndjson(file)
+            write_text(frame, file, self._suffix)
 
     def _finish(self) -> None:
         if self._suffix == ".parquet" and not self._parts:
@@ -102,6 +94,24 @@ class TableWriter:
                 schema=pl.read_ipc_schema(self._parts[0]),
             )
             parts.sink_parquet(self._draft, compression="snappy", row_group_size=self._part_rows)
+
+
+def with_times(frame: pl.DataFrame) -> pl.DataFrame:
+    """Turn a `time` column of nanoseconds since the Unix epoch into times."""
+    if frame.schema.get("time") == pl.Int64:
+        return frame.with_columns(pl.col("time").cast(pl.Datetime("ns", "UTC")))
+    return frame
+
+
+def write_text(frame: pl.DataFrame, file: IO[bytes], suffix: str) -> None:
+    """Add rows to a CSV or JSON Lines file."""
+    frame = with_times(frame).with_columns(
+        cs.datetime().dt.convert_time_zone("UTC").dt.to_string("%Y-%m-%dT%H:%M:%S%.fZ")
+    )
+    if suffix == ".csv":
+        _for_spreadsheets(frame).write_csv(file, include_header=not file.tell())
+    else:
+        frame.write_ndjson(file)
 
 
 def _for_spreadsheets(frame: pl.DataFrame) -> pl.DataFrame:

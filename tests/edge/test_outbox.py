@@ -3,12 +3,13 @@
 import sqlite3
 import time
 from contextlib import ExitStack, closing
+from functools import partial
 
 import pytest
 
 from tests import sensors
 from tests.waiting import wait_until
-from thinwire.edge.host import Host
+from thinwire.edge.generations import Generations
 from thinwire.edge.mqtt import MqttBroker, MqttConnection
 from thinwire.edge.outbox import Outbox
 from thinwire.edge.payloads import Parser
@@ -116,10 +117,9 @@ def test_receipts_from_before_a_wipe_delete_no_new_frame(ends):
 
 def test_a_full_disk_is_survived_and_loses_nothing(ends, pipeline_name):
     bundle, rows = sensors.bundle(pipeline_name, kind="linear"), sensors.rows(sites=1, ticks=5000)
-    host = Host(bundle, ["a"], ends.store, ends.tally)
-    parser = Parser(bundle.parts["a"].channels, bundle.pipeline.recording, None)
-    uplink = ends.connect().uplink
-    station = Station(host, ["s"], parser, ends.store, ends.outbox, uplink, None, ends.tally)
+    parser = partial(Parser, recording=bundle.pipeline.recording)
+    hosted = Generations(bundle, ["s"], ["a"], ends.store, ends.tally, parser, read_clocks())
+    station = Station(hosted, ends.store, ends.outbox, ends.connect().uplink, ends.tally)
     ends.store.db.execute("PRAGMA max_page_count = 1")
     readings = [it | {"site": "s"} for it in sensors.messages(rows, "a")]
     fresh = station.make_frames(Arrivals(read_clocks(), readings, {}, ended=True))

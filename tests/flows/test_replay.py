@@ -14,6 +14,7 @@ from tests import sensors
 from thinwire.edge.host import Host, Recorded
 from thinwire.edge.store import Store
 from thinwire.edge.tally import Tally
+from thinwire.flows.catalogue import Catalogue
 from thinwire.flows.finals import Finals
 from thinwire.flows.playback import channels_in
 from thinwire.flows.records import Delivery
@@ -54,7 +55,7 @@ def test_shuffled_and_duplicated_frames_give_the_same_predictions():
     random.Random(0).shuffle(frames)
     with Finals(bundle) as finals:
         stream = op.input("frames", Dataflow("shuffled"), TestingSource(frames, 7))
-        predict_finite(stream, bundle, finals, Tally())
+        predict_finite(stream, Catalogue(bundle), finals, Tally())
         shuffled = pl.concat(finals.tables())
     assert shuffled.drop("time").equals(replay(bundle, ROWS).predictions.drop("time"))
 

@@ -193,8 +193,9 @@ def test_a_head_that_looks_back_ends_with_the_windows_computed_offline(steps, lo
             joined = take()
             for window in history.windows(joined):
                 for tick, codes in zip(*[part.T.tolist() for part in stack([window])], strict=True):
-                    assert window.weight > final.get(tick, (0,))[0]
-                    final[tick] = (window.weight, codes)
+                    weight = sum(window.evidence) - window.shortfall
+                    assert tick not in final or weight > final[tick][0]
+                    final[tick] = (weight, codes)
             return joined
 
         it.join.take = follow

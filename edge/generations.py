@@ -1,0 +1,200 @@
+"""The hosts of one process: one for each rollout generation that is still in use.
+
+A site runs several generations side by side from when its nodes take up a new one until all of
+the site has. A gateway can go on merging late frames of a generation that has been left.
+"""
+
+import logging
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from thinwire.bundle.bundle import Bundle, parse_bundle
+from thinwire.edge.device import Reached
+from thinwire.edge.host import Frames, Host, Recorded
+from thinwire.edge.listener import hear
+from thinwire.edge.payloads import Parser
+from thinwire.edge.store import Store
+from thinwire.edge.tally import Tally
+from thinwire.operators.channels import Channel
+from thinwire.operators.header import TICK_LIMIT, generation_of
+from thinwire.operators.intake import Now
+from thinwire.operators.ticks import to_ticks
+
+MOST_AT_ONCE = 4
+"""While a node stays away, the others run its generation and at most three of the newest."""
+SHARES_KEPT = 16
+ALWAYS = -TICK_LIMIT
+
+log = logging.getLogger(__name__)
+
+
+class Delivered(NamedTuple):
+    """A generation's bundle, as far as this process needs it."""
+
+    bundle_id: str
+    shares: dict[str, bytes]
+    needed: list[str]
+    look_back: int
+
+
+class Generations:
+    """Passes readings and frames to the hosts of the generations that they concern."""
+
+    def __init__(
+        self,
+        base: Bundle,
+        sites: Iterable[str],
+        nodes: Sequence[str],
+        store: Store,
+        tally: Tally,
+        make_parser: Callable[[Sequence[Channel]], Parser],
+        now: Now,
+    ) -> None:
+        self.base = base
+        self.nodes = nodes
+        self._store = store
+        self._tally = tally
+        self._make_parser = make_parser
+        self.live: dict[str, dict[int, int]] = {
+            site: store.get(f"generations/{site}") or {0: ALWAYS} for site in sites
+        }
+        """For each site, its generations and the first tick from which each is right."""
+        self._hosts: dict[int, Host] = {}
+        self._parsers: dict[int, Parser] = {}
+        self._delivered: dict[int, Delivered] = {}
+        self._reached: dict[str, Reached] = {}
+        self._unsaved: dict[str, Any] = {}
+        self._unheeded = Tally(quiet=True)
+        for site, generations in self.live.items():
+            for generation in generations:
+                self._host(generation).wake([site], now)
+        self._note_running()
+
+    @property
+    def changed(self) -> bool:
+        return bool(self._unsaved) or any(host.changed for host in self._hosts.values())
+
+    @property
+    def has_unsaved_rollout(self) -> bool:
+        return bool(self._unsaved)
+
+    def delivered(self, generation: int) -> Delivered | None:
+        if generation not in self._delivered and (it := self._store.get(f"bundle/{generation}")):
+            self._delivered[generation] = Delivered(*it)
+        return self._delivered.get(generation)
+
+    def take_in(self, item: Any, now: Now) -> None:
+        """Take one item from the source of readings."""
+        if isinstance(item, Recorded):
+            site = item.readings.site
+            self._tally.counts["readings"] += len(item.readings.times_ns)
+            self._reached[site] = Reached(item.until, live=False)
+            for generation in self.live[site]:
+                self._hosts[generation].read(item, now)
+            return
+        # Each bundle numbers its categories in its own way, so each has its own parser.
+        tally, step_ns = self._tally, self.base.pipeline.step_ns
+        for generation in self._running:
+            parser, host = self._parsers[generation], self._hosts[generation]
+            for site, time_ns, values, arrived in hear(item, parser, self.live, now, tally):
+                self._reached[site] = Reached(to_ticks(time_ns, step_ns) + 1, live=True)
+                if generation in self.live[site]:
+                    host.hear(site, time_ns, values, arrived)
+            tally = self._unheeded
+
+    def receive(self, frames: Frames, unix_s: float | None) -> None:
+        """Take a child's frames."""
+        by_generation: dict[int, list[bytes]] = {}
+        passed_on = self.base.pipeline.heartbeat_ticks
+        for payload in frames.payloads:
+            generation = 0 if passed_on else generation_of(payload)[0]
+            by_generation.setdefault(generation, []).append(payload)
+        for generation, payloads in by_generation.items():
+            if generation and self.delivered(generation) is None:
+                source, detail = f"{frames.site}/{frames.node}", f"this node lacks {generation}"
+                self._tally.set_aside("generation", source, detail, len(payloads))
+            else:
+                self._host(generation).receive(frames._replace(payloads=payloads), unix_s)
+
+    def adopt(self, site: str, generation: int, delivered: Delivered, now: Now) -> None:
+        """Run a new generation at a site, beside those that it has."""
+        if self.delivered(generation) is None:
+            self._delivered[generation] = delivered
+            self._unsaved[f"bundle/{generation}"] = delivered[:]
+        live, reached = self.live[site], self._reached.get(site)
+        if reached is None:
+            # With no reading since the start, only values that are held can be going on.
+            step = to_ticks(now.wall_ns, self.base.pipeline.step_ns) + 1
+            reached = Reached(step, live=True) if self._hosts[max(live)].is_live(site) else None
+        host = self._host(generation)
+        begins = reached and host.succeed(self._hosts[max(live)], site, reached, now)
+        live[generation] = ALWAYS if begins is None else begins + delivered.look_back - 1
+        for surplus in sorted(live)[1 : 1 - MOST_AT_ONCE]:
+            self._leave(site, surplus, ALWAYS)
+        self._unsaved[f"generations/{site}"] = live
+        self._note_running()
+        log.info("%s: took up bundle %s, generation %d", site, delivered.bundle_id, generation)
+
+    def leave_before(self, site: str, generation: int, tick: int) -> None:
+        """Stop a site's earlier generations, once they have covered every tick before `tick`."""
+        for earlier in [it for it in self.live[site] if it < generation]:
+            self._leave(site, earlier, tick)
+
+    def advance(self, now: Now) -> None:
+        for host in self._hosts.values():
+            host.advance(now)
+
+    def finish_readings(self, now: Now) -> None:
+        for host in self._hosts.values():
+            host.finish_readings(now)
+
+    def finish_joins(self) -> bool:
+        return any(host.finish_joins() for host in self._hosts.values())
+
+    def take(self) -> list[Frames]:
+        """Return the frames that are to leave the process."""
+        hosts = self._hosts.values()
+        return [frames for host in hosts for frames in host.take() if host.leaves(frames)]
+
+    def save(self) -> None:
+        """As `Host.save`."""
+        for host in self._hosts.values():
+            host.save()
+        for name, value in self._unsaved.items():
+            self._store.put(name, value)
+        if self._unsaved:
+            stored = sorted(int(name.split("/")[1]) for name in self._store.names("bundle/"))
+            for generation in set(stored[:-SHARES_KEPT]) - set(self._running):
+                self._store.put(f"bundle/{generation}", None)
+
+    def saved(self) -> None:
+        self._unsaved.clear()
+        for host in self._hosts.values():
+            host.saved()
+
+    def _leave(self, site: str, generation: int, tick: int) -> None:
+        if self._hosts[generation].retire(site, tick):
+            del self.live[site][generation]
+            self._unsaved[f"generations/{site}"] = self.live[site]
+            self._note_running()
+            log.info("%s: left generation %d", site, generation)
+
+    def _note_running(self) -> None:
+        self._running = sorted({it for live in self.live.values() for it in live}, reverse=True)
+        self._tally.levels["generation"] = self._running[0]
+
+    def _host(self, generation: int) -> Host:
+        if generation not in self._hosts:
+            delivered = self.delivered(generation)
+            bundle = assembled(delivered.shares) if delivered else self.base
+            host = Host(bundle, self.nodes, self._store, self._tally, generation=generation)
+            channels = [it for name in self.nodes for it in bundle.parts[name].channels]
+            self._hosts[generation], self._parsers[generation] = host, self._make_parser(channels)
+        return self._hosts[generation]
+
+
+def assembled(shares: Mapping[str, bytes]) -> Bundle:
+    """Put the shares of a process's nodes together."""
+    bundles = [parse_bundle(share, f"the update of {node}") for node, share in shares.items()]
+    parts = {name: part for bundle in bundles for name, part in bundle.parts.items()}
+    return Bundle(bundles[0].pipeline, parts, lambda: bundles[0].cloud)

@@ -1,0 +1,132 @@
+"""Changing the model on a running fleet."""
+
+import time
+from collections.abc import Iterator, Sequence
+from os import PathLike
+from typing import Any
+
+from thinwire.bundle.bundle import Bundle, BundleLike, load_bundle
+from thinwire.bundle.keys import format_duration
+from thinwire.edge import offers
+from thinwire.edge.mqtt import MqttBroker, MqttConnection
+from thinwire.edge.offers import Offer
+from thinwire.edge.topics import Topics, escape
+from thinwire.flows.ledger import REREAD_AFTER_S, Entry, Ledger, ledger_of
+from thinwire.flows.round_trip import require_connected
+from thinwire.operators.errors import UserError
+from thinwire.operators.header import MAX_GENERATION
+
+_GIVE_UP_AFTER_S = 120.0
+
+
+def rollout(
+    bundle: BundleLike,
+    *,
+    key: str | PathLike[str],
+    mqtt: str,
+    kafka: str,
+    sites: Sequence[str] | None,
+    back: bool = False,
+) -> dict[str, Any]:
+    """Offer a bundle to `sites`, or with None to every site, and return what was offered.
+
+    With `back`, `bundle` only names the pipeline, and what is offered is the bundle that every
+    site had before the latest rollout. Offering the latest bundle again widens or repeats it.
+    """
+    bundle, signer, broker = load_bundle(bundle), offers.signing_key(key), MqttBroker.from_url(mqtt)
+    if isinstance(sites, str) or (sites is not None and not [escape(site) for site in sites]):
+        raise UserError("expected a list of sites, or None for every site.")
+    with ledger_of(bundle, kafka) as ledger, MqttConnection(broker) as connection:
+        require_connected(connection)
+        latest = _latest(ledger)
+        if back:
+            bundle = ledger.bundle(_before(latest, ledger).bundle_id)
+        _check_fits(bundle, ledger.bundle(latest.bundle_id))
+        again = latest.generation > 0 and latest.bundle_id == bundle.id and not back
+        generation = latest.generation + (not again)
+        if generation > MAX_GENERATION:
+            raise UserError(f"expected at most {MAX_GENERATION} rollouts. Rename the pipeline.")
+        ledger.record(Entry(generation, bundle.id, sites and list(sites)), bundle)
+        # The cloud looks at the ledger again only so often, and must know before a frame comes.
+        time.sleep(0 if again else 1.2 * REREAD_AFTER_S)
+
+        shares = {node: bundle.to_bytes(node) for node in bundle.pipeline.devices}
+        messages = list(_messages(bundle, generation, sites, shares, signer))
+        if sites is None:
+            topics, older = Topics(bundle.pipeline.name), range(max(generation - 64, 1), generation)
+            messages += [(topics.part(node, it), b"") for it in older for node in shares]
+        _publish(messages, connection)
+    return {
+        "bundle": bundle.id,
+        "generation": generation,
+        "sites": sites,
+        "share_bytes": {node: len(share) for node, share in shares.items()},
+    }
+
+
+def _latest(ledger: Ledger) -> Entry:
+    if not ledger.entries:
+        raise UserError(
+            f'Kafka knows no cloud job of the pipeline "{ledger.base.pipeline.name}", so there is '
+            "nothing to roll out to. Check the name, and start `thinwire cloud` first."
+        )
+    return max(reversed(ledger.entries), key=lambda entry: entry.generation)
+
+
+def _before(latest: Entry, ledger: Ledger) -> Entry:
+    earlier = [it for it in ledger.entries if it.generation < latest.generation and not it.sites]
+    if not earlier:
+        raise UserError("--back: there has been no rollout to go back from.")
+    return max(reversed(earlier), key=lambda entry: entry.generation)
+
+
+def _check_fits(new: Bundle, running: Bundle) -> None:
+    """Ticks, topics and access rules must mean the same to both."""
+
+    def shape(bundle: Bundle) -> dict[str, Any]:
+        pipeline = bundle.pipeline
+        links = sorted(f"{name} > {it.parent or 'cloud'}" for name, it in pipeline.devices.items())
+        return {
+            "step": format_duration(pipeline.step_ns),
+            "hop": format_duration(pipeline.hop_ns),
+            "devices": ", ".join(links),
+            "send": "on_change" if pipeline.heartbeat_ticks else "always",
+        }
+
+    for (name, now), then in zip(shape(running).items(), shape(new).values(), strict=True):
+        if now != then:
+            raise UserError(
+                f"{new.pipeline.origin}: a rollout cannot change the {name}, from {now} to {then}. "
+                "Deploy this as a pipeline of another name."
+            )
+
+
+def _messages(
+    bundle: Bundle,
+    generation: int,
+    sites: Sequence[str] | None,
+    shares: dict[str, bytes],
+    signer: Any,
+) -> Iterator[tuple[str, bytes]]:
+    pipeline, topics = bundle.pipeline, Topics(bundle.pipeline.name)
+    needed = sorted({it for name in bundle.devices for it in (name, *pipeline.ancestors(name))})
+    addressed: Sequence[str | None] = [None] if sites is None else sites
+    for node, share in shares.items():
+        yield topics.part(node, generation), share
+        facts = (generation, bundle.id, offers.digest_of(share), needed, bundle.cloud.look_back)
+        for site in addressed:
+            offer = Offer(pipeline.name, site, node, *facts)
+            yield topics.offers(site, node), offers.sign(offer, signer)
+
+
+def _publish(messages: list[tuple[str, bytes]], connection: MqttConnection) -> None:
+    """Have the broker keep each message, and wait until it has said so."""
+    generation, deadline_s = connection.generation, time.monotonic() + _GIVE_UP_AFTER_S
+    for topic, payload in messages:
+        connection.publish(topic, payload, 1, retain=True)
+    while connection.unacknowledged and not connection.refusal and time.monotonic() < deadline_s:
+        time.sleep(0.01)
+    if connection.refusal:
+        raise UserError(connection.refusal)
+    if connection.unacknowledged or not connection.connected or connection.generation != generation:
+        raise ConnectionError("the broker did not take the whole rollout. Run it again.")
