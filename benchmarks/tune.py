@@ -14,7 +14,7 @@ from thinwire.factoring.pages.frontier import frontier_chart, standing
 from thinwire.factoring.tune import tune
 
 PICTURE = Path(__file__).parents[1] / "docs" / "frontier.svg"
-TITLE = "19 activities from five body-worn devices: XGBoost, tuned to lose at most 1 point"
+TITLE = "XGBoost on five body-worn devices, tuned for bytes"
 
 
 def figures() -> Iterator[Figure]:

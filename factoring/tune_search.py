@@ -27,7 +27,8 @@ MAX_TRIALS = 48
 _BLOCKS = 30
 _STEP_SHARE = 0.75
 _FINE_SHARES = (0.87, 0.94)
-_MAX_RETRAINED = 3
+_MAX_RETRAINED = 4
+_MAX_SLOW_TRIALS = 7
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,8 +105,9 @@ class Search(Generic[S]):
             first = self._try(start, self.space.has_scouts) or first
         self._descend(first)
         if self.space.has_scouts:
-            self._retrain(handicap=first.loss)
-        self._refine()
+            self._retrain(first)
+        if self.goal.max_loss < inf:
+            self._refine()
         best = self._best()
         return best if self.goal.rank(best)[0] < inf else None
 
@@ -113,7 +115,7 @@ class Search(Generic[S]):
         # One bad step may be chance, so the walk goes on until the loss, even less its margin, is
         # well past the limit.
         hopeless = max(first.loss, 0) + max(2 * self.goal.max_loss, 0.01)
-        here, scout = first, self.space.has_scouts
+        here = first
         while 2 * here.loss - here.loss_bound <= hopeless and len(self.trials) < MAX_TRIALS:
             if here is not first and here.payload <= self.goal.max_bytes < inf:
                 break
@@ -121,45 +123,59 @@ class Search(Generic[S]):
             share = _STEP_SHARE
             if here.payload > self.goal.max_bytes:
                 share = max(share, 0.96 * self.goal.max_bytes / here.payload)
-            smaller = [it for it in self._steps(here, share, scout) if it.payload < here.payload]
+            smaller = [it for it in self._steps(here, share) if it.payload < here.payload]
             if not smaller and here.payload > self.goal.max_bytes:
-                smaller = self._steps(here, _STEP_SHARE, scout)
+                smaller = self._steps(here, _STEP_SHARE)
             if not smaller:
                 break
             here = min(smaller, key=lambda it: _price(here, it))
 
-    def _retrain(self, handicap: float) -> None:
-        """Train on all rows each scout that would win if it gained as much as the last one did."""
+    def _retrain(self, first: Trial) -> None:
+        """Train on all rows each scout that would win if it gained as much as the last one did.
+
+        Until one has been, the guess is that all rows would make `first` as good as the untuned.
+        """
         scouts = [trial for trial in self.trials if trial.scout]
-        gain = bound_gain = handicap
+        gain, bound_gain = first.loss, first.loss_bound
 
         def promise(scout: Trial) -> tuple[float, float]:
             hoped = replace(scout, loss=scout.loss - gain, loss_bound=scout.loss_bound - bound_gain)
             return self.goal.rank(hoped)
 
         for _ in range(_MAX_RETRAINED):
-            scout = min(scouts, key=promise, default=None)
-            if scout is None or promise(scout)[0] == inf:
-                break
             best = self._best()
-            if scout is not best and promise(scout) >= self.goal.rank(best):
+            hopes = [it for it in scouts if promise(it) < self.goal.rank(best)]
+            scout = min(hopes, key=promise, default=None)
+            if scout is None and best.scout and best in scouts:
+                scout = best
+            if scout is None and best.settings is None and self.goal.max_loss < inf:
+                # The gain is only a guess, so the nearest miss gets its chance before giving up.
+                smaller = (it for it in scouts if it.payload < best.payload)
+                scout = min(smaller, key=lambda it: it.loss_bound, default=None)
+            if scout is None:
                 break
             scouts.remove(scout)
             if full := self._try(scout.settings, scout=False):
                 gain, bound_gain = scout.loss - full.loss, scout.loss_bound - full.loss_bound
 
     def _refine(self) -> None:
-        """Look between the best model and the next, which went over the limit of loss."""
-        if self.goal.max_loss < inf:
-            for share in _FINE_SHARES:
-                self._steps(self._best(), share, scout=False)
+        """Go on from the best model in shorter steps, for as long as they pass."""
+        most = _MAX_SLOW_TRIALS if self.space.has_scouts else MAX_TRIALS
+        for share in _FINE_SHARES:
+            here = None
+            while here is not (best := self._best()):
+                here = best
+                for way in self.space.steps(here.settings, here.bundle, share):
+                    if sum(not trial.scout for trial in self.trials) > most:
+                        return
+                    self._try(way, scout=False)
 
     def _best(self) -> Trial:
         return min(self.trials, key=self.goal.rank)
 
-    def _steps(self, here: Trial, share: float, scout: bool) -> list[Trial]:
+    def _steps(self, here: Trial, share: float) -> list[Trial]:
         ways = self.space.steps(here.settings, here.bundle, share)
-        return [trial for way in ways if (trial := self._try(way, scout))]
+        return [trial for way in ways if (trial := self._try(way, self.space.has_scouts))]
 
     def _try(self, settings: S, scout: bool) -> Trial | None:
         if (settings, scout) not in self._seen:

@@ -97,7 +97,7 @@ class Chart:
         keys, left, top = [], 28, height - 12
         for i, series in enumerate(self.series):
             # A generous guess at the width of the text, which depends on the reader's fonts.
-            needed = 36 + 7 * len(series.name)
+            needed = 40 + 7 * len(series.name)
             if left + needed > width and left > 28:
                 left, top = 28, top + 24
             keys += [self._key(i, left, top), tag("text", series.name, x=left + 16, y=top + 4)]
