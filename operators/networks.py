@@ -147,9 +147,10 @@ class Sending:
         """How many codes each column has."""
         if self.edges is None:
             return None
-        return len(self.edges) + 1 + (np.arange(self.width) == 0)
+        codes = len(self.edges) + 1
+        return np.array([codes + 1] + [codes] * (self.width - 1), np.int64)
 
-    def apply(self, outputs: Singles, silent: Bools) -> Partials:
+    def apply(self, outputs: Singles, silent: Bools | np.bool_) -> Partials:
         """Turn (width, ticks) outputs into partials."""
         partials: Partials
         if self.edges is None:
@@ -176,7 +177,7 @@ class Receiving:
         firsts, senders, markers, steps, lowest = self._columns
         flat = stacked.reshape(len(senders), -1)
         silent = flat[firsts] >= markers
-        values = flat * steps + lowest
+        values = flat.astype(np.float32, copy=False) * steps + lowest
         values[silent[senders]] = 0
         inputs = np.concatenate([values, silent], dtype=np.float32)
         return inputs.reshape(len(inputs), *stacked.shape[1:])

@@ -26,6 +26,7 @@ from thinwire.operators.output import Label
 DEFAULT_LOOK_BACK = {"lstm": 8, "conv": 16}
 OUR_TEACHER = "auto"
 
+_MANY_ROWS = 50_000
 _FOR_TEACHERS = [
     "teacher_features",
     "teacher_classes",
@@ -49,7 +50,9 @@ def prepare_pipeline(source: PipelineLike, kind: str, choices: Mapping[str, Any]
         return pipeline
     tables = dict(pipeline.source)
     if "window" not in tables:
-        check_range("look_back", length := look_back or DEFAULT_LOOK_BACK[kind])
+        check_range(
+            "look_back", length := DEFAULT_LOOK_BACK[kind] if look_back is None else look_back
+        )
         tables["window"] = {"length": int(length), "features": ["value", "raw"]}
         return load_pipeline(tables, pipeline.origin)
     if look_back is not None:
@@ -65,7 +68,10 @@ def prepare_pipeline(source: PipelineLike, kind: str, choices: Mapping[str, Any]
         listed = keys["features"]
         return {**keys, "features": [*([listed] if isinstance(listed, str) else listed), "raw"]}
 
-    tables["window"] = with_raw({"features": [], **tables["window"]})
+    # What was declared stays, also by default, since a teacher may need it.
+    shared = [name for name, keys in tables["devices"].items() if "features" not in keys]
+    implied = [own.feature.kind for name in shared[:1] for own in pipeline.features.windows[name]]
+    tables["window"] = with_raw({"features": implied, **tables["window"]})
     tables["devices"] = {
         name: with_raw(keys) if keys.get("features") else keys
         for name, keys in tables["devices"].items()
@@ -75,22 +81,33 @@ def prepare_pipeline(source: PipelineLike, kind: str, choices: Mapping[str, Any]
 
 def default_settings(task: Task, kind: str) -> Settings:
     """Return the settings of a kind, for classes or for a number."""
-    settings = Settings(rate_weight=0.01 if task.classes else 0.0002, noise=0.0)
-    if kind == "lstm":
-        return replace(settings, widths=(32,), batch=128)
+    classifies = task.classes is not None
+    # Small data gets more steps for its time from smaller batches.
+    batch = 512 if len(task.training) > _MANY_ROWS else 256
+    settings = Settings(
+        rate_weight=0.009 if classifies else 0.0002, batch=batch, learning_rate=batch / 51_200
+    )
     if kind == "conv":
+        # Only data from several sites can show which levels hold from one site to the next.
+        drifts = classifies and len(set(task.training.site_index.tolist())) > 1
         return replace(
             settings,
             widths=(64, 96, 128),
             cloud_widths=(64,),
             rate_weight=settings.rate_weight / 10,
             batch=64,
+            learning_rate=0.005,
             weight_decay=0.05,
-            noise=0.1,
-            time_scaling=0.2,
-            drift=0.3,
+            noise=0.1 if classifies else 0.02,
+            time_scaling=0.2 if classifies else 0.1,
+            drift=0.5 if drifts else 0.0,
         )
-    return replace(settings, rate_weight=0, learning_rate=0.01) if kind == "ppr" else settings
+    changes: dict[str, dict[str, Any]] = {
+        "lstm": {"widths": (32,), "batch": 128, "learning_rate": 0.005},
+        "cloud lstm": {"cloud_widths": (64, 64), "batch": 64, "learning_rate": 0.005},
+        "ppr": {"rate_weight": 0.0, "learning_rate": 0.01},
+    }
+    return settings.changed(changes.get(kind, {}))
 
 
 def train_mlp(task: Task, **choices: Any) -> Bundle:
@@ -148,12 +165,13 @@ def train_ppr(task: Task, **choices: Any) -> Bundle:
     directions = (min(max(len(task.classes or ()), 4), 16)) if k is None else k
 
     def build(settings: Settings) -> Architecture:
-        devices = learn_inputs(task.training, windows=False).keys() - {None}
+        devices = [owner for owner in learn_inputs(task.training, windows=False) if owner]
         senders = len(wire(task.training.pipeline, devices, settings, directions, FLOAT_BITS))
         cloud = architectures.ridge_splines(senders, directions)
         return Architecture("Projection pursuit", perceptron(()), architectures.summing, cloud)
 
-    return train_network(task, build, "ppr", **choices | {"k": directions})
+    choices["k"] = directions
+    return train_network(task, build, "ppr", **choices)
 
 
 def train_network(

@@ -30,7 +30,7 @@ Draw: TypeAlias = Callable[[Ints, np.random.Generator, bool], Any]
 Teach: TypeAlias = Callable[[FeatureTable], Floats]
 """Gives a teacher's (rows, outputs) log-probabilities of the task's classes, or numbers."""
 
-DEFAULT_EPOCHS = 40
+DEFAULT_EPOCHS = 30
 DEFAULT_STEPS = (1500, 8000)
 """The least and most steps that the default number of epochs comes to."""
 

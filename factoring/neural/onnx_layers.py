@@ -189,7 +189,7 @@ class OnnxLayers:
 
     def finish(self, x: Value, y: str, outputs: int) -> bytes:
         """Return the model that leads from `x` to `y`."""
-        shape = ["rows", x.channels, *([] if x.length is None else [x.length])]
+        shape: list[str | int] = ["rows", x.channels, *([] if x.length is None else [x.length])]
         given = helper.make_tensor_value_info(x.name, TensorProto.FLOAT, shape)
         result = helper.make_tensor_value_info(y, TensorProto.FLOAT, ["rows", outputs])
         graph = helper.make_graph(self.nodes, "thinwire", [given], [result], self.constants)

@@ -46,7 +46,7 @@ class Settings:
     bits: ByDevice = None
     rate_weight: float = 0.0
     device_dropout: float = 0.3
-    widths: Sequence[int] = (48, 48)
+    widths: Sequence[int] = (64, 64)
     cloud_widths: Sequence[int] = (128, 128)
     placement: str = "devices"
     look_back: int | None = None
