@@ -27,6 +27,7 @@ COMMANDS = {
     "cloud": "Join frames from Kafka and emit predictions.",
     "status": "Watch sites and devices.",
     "rollout": "Change the model on a running fleet.",
+    "load": "Load-test brokers and jobs with simulated sites.",
 }
 
 

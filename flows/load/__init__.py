@@ -1,0 +1,1 @@
+"""Load tests: simulated sites against real brokers, with every prediction timed and checked."""

@@ -1,0 +1,139 @@
+"""The simulated sites: frames by the clock, through the outbox and uplink of a real device."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from itertools import groupby
+
+from thinwire.edge.mqtt import MqttBroker
+from thinwire.edge.outbox import DEFAULT_LIMIT_BYTES, Frame, Outbox
+from thinwire.edge.receipts import FULL, receipt_bytes
+from thinwire.edge.store import Store
+from thinwire.edge.tally import Tally
+from thinwire.edge.topics import RECEIPTS, Topics
+from thinwire.edge.uplink import MAX_WINDOW, Uplink
+from thinwire.flows.load.latency import Latencies
+from thinwire.flows.load.schedule import Schedule
+from thinwire.flows.round_trip import require_connected
+from thinwire.operators.errors import UserError
+from thinwire.operators.wire import Traffic, publish_bytes
+
+MAX_CONNECTIONS = 1000
+_FRAMES_AT_ONCE = 1000
+_SWEEP_S = 0.1
+"""How often a connection with nothing to send looks at its receipts."""
+
+
+class Generator:
+    """Sends a schedule's frames. Its outboxes stay in memory, since no restart is tested."""
+
+    def __init__(
+        self, schedule: Schedule, broker: MqttBroker, topics: Topics, connections: int | None
+    ) -> None:
+        tape, pipeline = schedule.tape, schedule.tape.bundle.pipeline
+        self._schedule = schedule
+        self._origins: list[int] = schedule.origins.tolist()
+        self._links = [topics.link(site, node) for site in schedule.names for node in tape.nodes]
+        self.tally = Tally()
+        self.turns = self.frames = self.body_bytes = self.payload_bytes = 0
+        self.lag = Latencies()
+        """How long after they were due frames reached their uplink."""
+        self._swept_s = 0.0
+        count = min(connections or self._connections_needed(), len(self._links))
+        if count > MAX_CONNECTIONS:
+            raise UserError(
+                f"expected at most {MAX_CONNECTIONS:,} connections, got {count:,}. "
+                "Lower --connections or --sites."
+            )
+        self._line_of = [link * count // len(self._links) for link in range(len(self._links))]
+        self._outboxes: list[Outbox] = []
+        self._uplinks: list[Uplink] = []
+        with ExitStack() as stack:
+            store = stack.enter_context(closing(Store()))
+            for _, links in groupby(range(len(self._links)), self._line_of.__getitem__):
+                outbox = Outbox(store, DEFAULT_LIMIT_BYTES // count, self.tally)
+                uplink = Uplink(
+                    broker,
+                    [self._links[link] for link in links],
+                    outbox,
+                    self.tally,
+                    receipts_s=pipeline.receipts_ns / 1e9,
+                    keepalive_s=pipeline.keepalive_s,
+                )
+                self._outboxes.append(outbox)
+                self._uplinks.append(stack.enter_context(closing(uplink)))
+                if not uplink.connection.connected and len(self._uplinks) == 1:
+                    require_connected(uplink.connection)
+            for uplink in self._uplinks:
+                if not uplink.connection.connected and not uplink.connection.wait_connected(30):
+                    require_connected(uplink.connection)
+            self.close = stack.pop_all().close
+
+    @property
+    def connections(self) -> int:
+        return len(self._uplinks)
+
+    def send(self, now_s: float) -> bool:
+        """Send the frames that are due, or a share of them. Return whether more are."""
+        schedule = self._schedule
+        due = schedule.turns_due(now_s)
+        stop = min(due, self.turns + math.ceil(_FRAMES_AT_ONCE / len(schedule.tape.nodes)))
+        fresh: dict[int, list[Frame]] = {}
+        if stop > self.turns:
+            self.lag.add_one(now_s - schedule.turn_due_s(self.turns), stop - self.turns)
+            line_of, outboxes, links = self._line_of, self._outboxes, self._links
+            for link, payload in self._payloads(stop):
+                line = line_of[link]
+                fresh.setdefault(line, []).extend(outboxes[line].add(links[link], (payload,)))
+        for line, frames in fresh.items():
+            self._uplinks[line].send(frames, now_s)
+        if now_s - self._swept_s > _SWEEP_S:
+            self._swept_s = now_s
+            for uplink in self._uplinks:
+                uplink.send((), now_s)
+                if uplink.connection.refusal:
+                    raise UserError(uplink.connection.refusal)
+        return stop < due
+
+    def wire_bytes(self, *, tls: bool) -> int:
+        """Estimate the IP bytes so far, had each node a connection of its own."""
+        if not (frames := self.tally.counts["frames_sent"]):
+            return 0
+        schedule, links = self._schedule, len(self._links)
+        topic_bytes = round(sum(map(len, self._links)) / links)
+        between_s = schedule.period_s * self.turns * len(schedule.tape.nodes) / self.frames
+        each = self._frames_a_receipt(between_s)
+        return Traffic(
+            frames,
+            publish_bytes(topic_bytes, self.tally.counts["payload_bytes_sent"] / frames),
+            round(frames / each),
+            publish_bytes(topic_bytes + len(RECEIPTS), receipt_bytes(each)),
+            0,
+        ).wire_bytes(tls=tls)
+
+    def _payloads(self, stop: int) -> Iterator[tuple[int, bytes]]:
+        schedule, tape = self._schedule, self._schedule.tape
+        slots = range(len(tape.nodes))
+        for turn in range(self.turns, stop):
+            period, site = divmod(turn, schedule.sites)
+            place = (self._origins[site] + period) % tape.periods
+            played, last = (period + 1) * tape.frame_ticks, period + 1 == schedule.periods
+            for slot in slots:
+                if body := tape.body(slot, place, played, last):
+                    payload = tape.wrap(slot, schedule.first_tick + played, body)
+                    self.frames += 1
+                    self.body_bytes += len(body.content)
+                    self.payload_bytes += len(payload)
+                    yield site * len(slots) + slot, payload
+        self.turns = stop
+
+    def _frames_a_receipt(self, between_s: float) -> int:
+        receipts_s = self._schedule.tape.bundle.pipeline.receipts_ns / 1e9
+        return min(math.ceil(receipts_s / between_s - 1e-6), FULL)
+
+    def _connections_needed(self) -> int:
+        """As few as leave each uplink's window room for all the frames that await a receipt."""
+        schedule = self._schedule
+        waiting = self._frames_a_receipt(schedule.period_s) + min(1 / schedule.period_s, FULL)
+        places = 1 + schedule.tape.mean_payload_bytes // 512
+        return min(math.ceil(len(self._links) * waiting * places / MAX_WINDOW), MAX_CONNECTIONS)
