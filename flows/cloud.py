@@ -27,7 +27,7 @@ from thinwire.flows.kafka_source import FrameSource
 from thinwire.flows.kafka_writer import KafkaWriter
 from thinwire.flows.ledger import Ledger
 from thinwire.flows.outputs import Outputs
-from thinwire.flows.predictions import Predictions, predict
+from thinwire.flows.predictions import ROWS_A_TEXT, Predictions, predict
 from thinwire.flows.records import DeadLetter
 from thinwire.flows.recovery import SHARDS, cluster_settings, recovery_in
 from thinwire.flows.running import STATE_FOLDER, Stopped, patiently, run_flow
@@ -43,13 +43,16 @@ def predictions_from(
     shards: int,
     open_shard: Callable[[Any], Shard],
     tally: Tally,
+    block_rows: int = ROWS_A_TEXT,
 ) -> tuple[Stream[Predictions], Stream[DeadLetter]]:
     """The steps between frames and predictions, for the deployed job and for replay."""
     decoded = op.flat_map_batch("decode", frames, Decoder(catalogue, shards, tally))
     sorted_out: Any = op.branch("sort_out", decoded, lambda it: isinstance(it, DeadLetter))
     joined = op.stateful_batch("join", sorted_out.falses, open_shard)
     unkeyed = op.key_rm("unkey", joined)
-    return op.flat_map_batch("head", unkeyed, partial(predict, catalogue)), sorted_out.trues
+    return op.flat_map_batch(
+        "head", unkeyed, partial(predict, catalogue, block_rows)
+    ), sorted_out.trues
 
 
 def run_cloud(

@@ -1,11 +1,12 @@
 """Where a deployed cloud writes: Kafka, and on request MQTT and a file."""
 
 import csv
-import io
 import os
+from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
-from itertools import groupby
+from itertools import groupby, pairwise
+from operator import itemgetter
 from pathlib import Path
 
 import polars as pl
@@ -13,6 +14,7 @@ import polars as pl
 from thinwire.edge.mqtt import MqttBroker, MqttConnection
 from thinwire.edge.tally import Tally
 from thinwire.edge.topics import Topics
+from thinwire.flows.json_lines import json_lines
 from thinwire.flows.kafka_writer import MAX_RECORD_BYTES, KafkaWriter
 from thinwire.flows.predictions import Predictions, account, to_table
 from thinwire.flows.records import DeadLetter
@@ -55,19 +57,17 @@ class Outputs:
             self._kafka.send(self._topics.kafka_dead_letters, key, item.to_json())
             return
         self._count(item)
-        table = to_table(item)
-        text = io.BytesIO()
-        write_text(table, text, ".jsonl")
-        lines, first = text.getvalue().splitlines(), 0
+        text, borders = json_lines(item)
+        ends, first = borders.tolist(), 0
         stretches = zip(item.sites, item.lengths.tolist(), strict=True)
-        for site, alike in groupby(stretches, lambda it: it[0]):
-            own = lines[first : (first := first + sum(length for _, length in alike))]
-            for value in own if self._one_per_record else _arrays(own):
+        for site, alike in groupby(stretches, itemgetter(0)):
+            own = ends[first : (first := first + sum(length for _, length in alike)) + 1]
+            for value in _lines(text, own) if self._one_per_record else _arrays(text, own):
                 self._kafka.send(self._topics.kafka_predictions, site.encode(), value)
             if self._mqtt:
-                self._publish(self._mqtt, site, own)
+                self._publish(self._mqtt, site, _lines(text, own))
         if self._file:
-            self._file.write(table)
+            self._file.write(item, text)
 
     def flush(self) -> None:
         self._kafka.flush()
@@ -84,7 +84,7 @@ class Outputs:
             counts["predictions_with_missing"] += length * bool(missing)
             counts["predictions_with_assumed"] += length * bool(assumed)
 
-    def _publish(self, connection: MqttConnection, site: str, lines: list[bytes]) -> None:
+    def _publish(self, connection: MqttConnection, site: str, lines: Iterator[bytes]) -> None:
         topic = self._topics.predictions(site)
         self._tally.problem("mqtt", connection.trouble)
         for line in lines:
@@ -92,10 +92,16 @@ class Outputs:
                 self._tally.set_aside("mqtt", "output", "not published. Kafka still has it")
 
 
-def _arrays(lines: list[bytes]) -> Iterator[bytes]:
-    most = max(MAX_RECORD_BYTES // (max(map(len, lines)) + 1), 1)
-    for first in range(0, len(lines), most):
-        yield b"[" + b",".join(lines[first : first + most]) + b"]"
+def _lines(text: memoryview, borders: list[int]) -> Iterator[bytes]:
+    return (bytes(text[start : end - 1]) for start, end in pairwise(borders))
+
+
+def _arrays(text: memoryview, borders: list[int]) -> Iterator[bytes]:
+    first = 0
+    while first < len(borders) - 1:
+        last = max(bisect_right(borders, borders[first] + MAX_RECORD_BYTES) - 1, first + 1)
+        yield b"[%b]" % bytes(text[borders[first] : borders[last] - 1]).replace(b"\n", b",")
+        first = last
 
 
 class GrowingFile:
@@ -116,15 +122,18 @@ class GrowingFile:
         start = self._file.seek(max(self._file.tell() - _TAIL_BYTES, 0))
         self._file.truncate(start + self._file.read().rfind(b"\n") + 1)
 
-    def write(self, table: pl.DataFrame) -> None:
+    def write(self, predictions: Predictions, lines: memoryview) -> None:
         if self._suffix == ".csv":
+            table = to_table(predictions)
             # A later bundle may have other classes, but a CSV file keeps its first header.
             self._file.seek(0)
             if header := next(csv.reader([self._file.readline().decode()])):
                 blank = pl.repeat(None, table.height, dtype=pl.String, eager=True)
                 table = pl.DataFrame({it: table.get_column(it, default=blank) for it in header})
-        self._file.seek(0, os.SEEK_END)
-        write_text(table, self._file, self._suffix)
+            self._file.seek(0, os.SEEK_END)
+            write_text(table, self._file, self._suffix)
+        else:
+            self._file.write(lines)
         self._file.flush()
 
     def flush(self) -> None:

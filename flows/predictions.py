@@ -15,7 +15,9 @@ from thinwire.operators.family import Outcome
 from thinwire.operators.header import MAX_GENERATION
 from thinwire.operators.join import Joined, silent_run, stack
 
-ROWS_A_BLOCK = 16_384
+ROWS_A_TABLE = 16_384
+ROWS_A_TEXT = 500
+"""Making a table has a high fixed cost, while JSON is quickest when it fits the cache."""
 _MOST_SHORTFALL = 100_000
 _LACKED = (Evidence.SILENT, Evidence.ABSENT)
 
@@ -46,8 +48,8 @@ def revision(generation: int, joined: Joined, evidence: bytes) -> int:
     return max(_MOST_SHORTFALL - shortfall, 0) * (MAX_GENERATION + 1) + generation
 
 
-def predict(catalogue: Catalogue, batch: list[Ready]) -> Iterator[Predictions]:
-    """Run the head once for many sites, in blocks that stay in the processor's cache."""
+def predict(catalogue: Catalogue, block_rows: int, batch: list[Ready]) -> Iterator[Predictions]:
+    """Run the head once for many sites, in blocks of about `block_rows`."""
     by_edition: dict[Edition, list[Joined]] = {}
     for edition, joined in batch:
         by_edition.setdefault(edition, []).extend(joined)
@@ -56,7 +58,7 @@ def predict(catalogue: Catalogue, batch: list[Ready]) -> Iterator[Predictions]:
         first = rows = 0
         for end, stretch in enumerate(joined, 1):
             rows += stretch.stop - stretch.start
-            if rows >= ROWS_A_BLOCK or end == len(joined):
+            if rows >= block_rows or end == len(joined):
                 yield _predict(catalogue.bundle(bundle_id), generation, joined[first:end])
                 first, rows = end, 0
 

@@ -21,6 +21,7 @@ from thinwire.flows.cloud import predictions_from
 from thinwire.flows.finals import Finals
 from thinwire.flows.links import Links
 from thinwire.flows.playback import RecordingSource, channels_in
+from thinwire.flows.predictions import ROWS_A_TABLE
 from thinwire.flows.records import Delivery
 from thinwire.flows.running import read_clocks, run_flow
 from thinwire.flows.shard import Shard
@@ -172,7 +173,7 @@ def predict_finite(frames: Stream[Any], catalogue: Catalogue, finals: Finals, ta
         def open_shard(resumed: None) -> Shard:
             return stack.enter_context(closing(Shard(catalogue, 0.0, None, None, tally)))
 
-        predictions, _ = predictions_from(frames, catalogue, 1, open_shard, tally)
+        predictions, _ = predictions_from(frames, catalogue, 1, open_shard, tally, ROWS_A_TABLE)
         op.output("gather", predictions, CallSink(finals.add))
         run_flow(frames.flow())
 

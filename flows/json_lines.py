@@ -1,0 +1,57 @@
+"""Predictions as JSON objects, each followed by a newline."""
+
+from functools import lru_cache
+
+import numpy as np
+import orjson
+
+from thinwire.bundle.bundle import Bundle
+from thinwire.flows.predictions import Predictions, account
+from thinwire.operators.blocks import Ints
+from thinwire.operators.weaving import weave
+
+_SPELLING = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NAIVE_UTC | orjson.OPT_UTC_Z
+_TIMES, _NUMBERS = 0, 1
+
+
+def json_lines(predictions: Predictions) -> tuple[memoryview, Ints]:
+    """Return the lines, with the fields of `to_table`, and the offsets of their borders."""
+    bundle, outcome = predictions.bundle, predictions.outcome
+    labels, keys = _names(bundle)
+    numbers = outcome.prediction if bundle.cloud.output.classes is None else outcome.probabilities
+    known = zip(predictions.evidence, predictions.revisions.tolist(), strict=True)
+    heads = [b'{"site":%b,"time":' % orjson.dumps(site) for site in predictions.sites]
+    tails = [_tail(bundle, evidence, revision) for evidence, revision in known]
+
+    stretch = np.repeat(np.arange(len(heads)), predictions.lengths)
+    plan = np.empty((len(stretch), 3 + len(keys)), np.int64)
+    plan[:, 0] = len(labels) + len(keys) + stretch
+    plan[:, 1] = 0 if bundle.cloud.output.classes is None else outcome.prediction
+    plan[:, 2:-1] = len(labels) + np.arange(len(keys))
+    plan[:, -1] = plan[:, 0] + len(heads)
+    times = (predictions.times_ns // 1000).view("datetime64[us]")
+    lists = [times] if numbers is None else [times, numbers.T.ravel()]
+    return weave(
+        [*labels, *keys, *heads, *tails],
+        plan,
+        [orjson.dumps(values, option=_SPELLING) for values in lists],
+        np.array([_TIMES, -1, *[_NUMBERS] * len(keys), -1]),
+    )
+
+
+@lru_cache(maxsize=16)
+def _names(bundle: Bundle) -> tuple[list[bytes], list[bytes]]:
+    """What stands for each class, and what stands before each of a row's numbers."""
+    output = bundle.cloud.output
+    if output.classes is None:
+        return [b""], [b',"prediction":']
+    labels = [b',"prediction":%b' % orjson.dumps(label) for label in output.classes]
+    keys = [b",%b:" % orjson.dumps(f"p_{label}") for label in output.classes]
+    return labels, keys if output.has_probabilities else []
+
+
+@lru_cache(maxsize=4096)
+def _tail(bundle: Bundle, evidence: bytes, revision: int) -> bytes:
+    missing, assumed = account(bundle.devices, evidence)
+    fields = {"missing": missing, "assumed": assumed, "revision": revision, "bundle": bundle.id}
+    return b",%b\n" % orjson.dumps(fields)[1:]
