@@ -1,18 +1,21 @@
 """`thinwire demo`."""
 
+from pathlib import Path
+
 import click
 
-from thinwire.cli.console import option, result, table, thinwire_command
+from thinwire.cli.console import PATH, option, result, table, thinwire_command
 
 
 @thinwire_command
 @option("--seed", type=click.IntRange(0, 2**31 - 1), default=0, help="Seeds the simulator.")
-def command(seed: int) -> None:
+@option("--keep", type=PATH, metavar="DIR", help="Leave the data, model and bundle in this folder.")
+def command(seed: int, keep: Path | None) -> None:
     """Train a model on simulated sensors, split it over five devices, and replay it."""
     from thinwire.flows.demo import demo
 
     click.echo("Training XGBoost on five simulated devices, then splitting and replaying it...")
-    summary = demo(seed)
+    summary = demo(seed, keep)
     count = summary["predictions"]
 
     def row(name: str, body: str, wire: str | None = None) -> list[str]:

@@ -5,8 +5,8 @@ from xgboost import XGBClassifier
 
 
 def fit_example(features: pl.DataFrame, target: pl.Series, seed: int) -> XGBClassifier:
-    """Fit XGBoost to a text target. Its class k is the k-th of the texts in sorted order."""
+    """Fit XGBoost to classes that are numbered from 0."""
     model = XGBClassifier(n_estimators=30, max_depth=5, random_state=seed, n_jobs=1)
-    model.fit(features.to_numpy(), target.rank("dense").to_numpy() - 1)
+    model.fit(features.to_numpy(), target.to_numpy())
     model.get_booster().feature_names = features.columns
     return model
