@@ -74,6 +74,10 @@ class Graph:
             outputs[:, start : start + step] = session.run(None, feed)[0].T
         return outputs
 
+    def check(self) -> None:
+        """Load the graph and try its test vectors, unless that has been done."""
+        _ = self._session
+
     @cached_property
     def _session(self) -> tuple[Any, str]:
         session = open_session(self.onnx.tobytes())
@@ -211,11 +215,14 @@ class NetworkEncoder:
     def encode(self, features: Floats) -> Partials:
         """Turn (features, ticks) into (outputs, ticks)."""
         step = max(16 * _CHUNK_VALUES // self.scaling.sources.size, 1)
-        outputs = [
-            self.graph.run(self.scaling.apply(features[:, start : start + step]))
-            for start in range(0, max(features.shape[1], 1), step)
-        ]
-        return self.sending.apply(np.concatenate(outputs, axis=1), np.isnan(features).all(axis=0))
+        silent = np.asarray(np.isnan(features).all(axis=0))
+        outputs = np.zeros((self.sending.width, len(silent)), np.float32)
+        # A job asks for the silent partial as it starts, which is when a fault should stop it.
+        self.graph.check()
+        for start in range(0, len(silent), step):
+            if not silent[some := slice(start, start + step)].all():
+                outputs[:, some] = self.graph.run(self.scaling.apply(features[:, some]))
+        return self.sending.apply(outputs, silent)
 
     def explain(self, features: list[str]) -> list[str]:
         """Say what each output is."""
