@@ -32,7 +32,6 @@ class Generator:
     ) -> None:
         tape, pipeline = schedule.tape, schedule.tape.bundle.pipeline
         self._schedule = schedule
-        self._origins: list[int] = schedule.origins.tolist()
         self._links = [topics.link(site, node) for site in schedule.names for node in tape.nodes]
         self.tally = Tally()
         self.turns = self.frames = self.body_bytes = self.payload_bytes = 0
@@ -112,19 +111,14 @@ class Generator:
         ).wire_bytes(tls=tls)
 
     def _payloads(self, stop: int) -> Iterator[tuple[int, bytes]]:
-        schedule, tape = self._schedule, self._schedule.tape
-        slots = range(len(tape.nodes))
+        schedule, nodes = self._schedule, len(self._schedule.tape.nodes)
         for turn in range(self.turns, stop):
-            period, site = divmod(turn, schedule.sites)
-            place = (self._origins[site] + period) % tape.periods
-            played, last = (period + 1) * tape.frame_ticks, period + 1 == schedule.periods
-            for slot in slots:
-                if body := tape.body(slot, place, played, last):
-                    payload = tape.wrap(slot, schedule.first_tick + played, body)
-                    self.frames += 1
-                    self.body_bytes += len(body.content)
-                    self.payload_bytes += len(payload)
-                    yield site * len(slots) + slot, payload
+            first_link = turn % schedule.sites * nodes
+            for slot, body_bytes, payload in schedule.frames(turn):
+                self.frames += 1
+                self.body_bytes += body_bytes
+                self.payload_bytes += len(payload)
+                yield first_link + slot, payload
         self.turns = stop
 
     def _frames_a_receipt(self, between_s: float) -> int:

@@ -106,6 +106,17 @@ class Schedule:
         spread = np.arange(self.sites) * self.tape.periods // self.sites
         return np.random.default_rng(0).permutation(spread)
 
+    def frames(self, turn: int) -> list[tuple[int, int, bytes]]:
+        """Return the node, the length of the body and the payload of each frame of a turn."""
+        tape, (period, site) = self.tape, divmod(turn, self.sites)
+        place = (int(self.origins[site]) + period) % tape.periods
+        played, last = (period + 1) * tape.frame_ticks, period + 1 == self.periods
+        return [
+            (slot, len(body.content), tape.wrap(slot, self.first_tick + played, body))
+            for slot in range(len(tape.nodes))
+            if (body := tape.body(slot, place, played, last))
+        ]
+
     def turns_due(self, now_s: float) -> int:
         return min(max(math.floor(now_s / self.period_s * self.sites) + 1, 0), self.turns)
 
