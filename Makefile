@@ -19,6 +19,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 help:
 	@echo 'make demo            train, split and replay on simulated sensors'
 	@echo 'make test ARGS=...   run the tests, passing ARGS to pytest'
+	@echo 'make bench           measure thinwire beside the two baselines, in about 25 minutes'
 	@echo 'make bench NAME=x    run benchmarks/x.py'
 	@echo 'make lint            check style and types'
 	@echo 'make setup           only install, into $(VENV)'
@@ -32,9 +33,20 @@ test: $(READY)
 	$(BIN)/python -m pytest $(ARGS)
 
 BENCHMARKS = $(basename $(notdir $(shell grep -l '^if __name__' benchmarks/*.py)))
-bench: $(if $(NAME),$(READY))
-	$(if $(filter $(BENCHMARKS),$(NAME)),,$(error Give NAME= one of: $(BENCHMARKS)))
-	@$(BIN)/python -m benchmarks.$(NAME) $(ARGS)
+AGAINST_BASELINES := cloud brokers latency link wire fleet
+UNKNOWN_NAME = $(filter-out $(BENCHMARKS),$(NAME))
+bench: $(if $(UNKNOWN_NAME),,$(VENV)/.bench)
+	$(if $(UNKNOWN_NAME),$(error Give NAME= one of: $(BENCHMARKS)))
+	@missed=; for name in $(or $(NAME),$(AGAINST_BASELINES)); do \
+		$(if $(NAME),,echo "== $$name";) \
+		$(BIN)/python -m benchmarks.$$name $(ARGS) || missed="$$missed $$name"; \
+	done; [ -z "$$missed" ] || { $(if $(NAME),,echo "Missed:$$missed" >&2;) exit 1; }
+
+BENCH_EXTRA := import tomllib; \
+	print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["bench"])
+$(VENV)/.bench: $(READY)
+	@$(INSTALL) $$($(BIN)/python -c '$(BENCH_EXTRA)') >&2
+	@touch $@
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -129,5 +129,5 @@ class Generator:
         """As few as leave each uplink's window room for all the frames that await a receipt."""
         schedule = self._schedule
         waiting = self._frames_a_receipt(schedule.period_s) + min(1 / schedule.period_s, FULL)
-        places = 1 + schedule.tape.mean_payload_bytes // 512
+        places = 1 + schedule.tape.mean_body_bytes // 512
         return min(math.ceil(len(self._links) * waiting * places / MAX_WINDOW), MAX_CONNECTIONS)

@@ -96,8 +96,7 @@ class Tape:
         return np.asarray(np.max([it[it.searchsorted(periods)] for it in sent], axis=0) - periods)
 
     @cached_property
-    def mean_payload_bytes(self) -> float:
-        """About how long a frame is, without its header."""
+    def mean_body_bytes(self) -> float:
         return float(np.mean([len(it.content) for row in self._bodies for it in row if it]))
 
     def expected(self, places: Ints, played: Ints, ticks: Ints) -> Floats:
