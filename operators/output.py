@@ -102,7 +102,7 @@ class Scorer:
 
     def __init__(self, output: Output) -> None:
         self._classes = output.classes
-        self._index = {_spelling(label): i for i, label in enumerate(output.classes or ())}
+        self._index = {plain_label(label): i for i, label in enumerate(output.classes or ())}
         self._index |= {label: i for i, label in enumerate(output.classes or ())}
         self._rows = 0
         self._total = 0.0
@@ -143,7 +143,7 @@ class Scorer:
             names = [*categories, "(unseen)"]
             labels = [names[min(int(value), len(categories))] for value in values]
         indices = [
-            self._index.get(label, self._index.get(_spelling(label), -1)) for label in labels
+            self._index.get(label, self._index.get(plain_label(label), -1)) for label in labels
         ]
         if -1 in indices:
             stranger = labels[indices.index(-1)]
@@ -157,7 +157,7 @@ class Scorer:
         return np.array(indices)[inverse]
 
 
-def _spelling(label: Label) -> Label:
+def plain_label(label: Label) -> Label:
     """Make 1, 1.0, "1", True and "true" the same label, since files spell them all."""
     if not isinstance(label, str):
         return label

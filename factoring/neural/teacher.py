@@ -23,7 +23,7 @@ from thinwire.factoring.split import split_table
 from thinwire.factoring.table import FeatureTable
 from thinwire.operators.blocks import Floats
 from thinwire.operators.errors import UserError, suggest
-from thinwire.operators.output import Label, Output, _spelling
+from thinwire.operators.output import Label, Output, plain_label
 
 _LEAST_PROBABILITY = 1e-6
 _CHUNK_VALUES = 1 << 22
@@ -139,15 +139,15 @@ def _class_places(output: Output, classes: Sequence[Label] | None) -> list[int]:
             f"it predicts {theirs}, and the target is taken as {ours}. Check the target, or "
             "choose with --predict."
         )
-    known = {_spelling(label): i for i, label in enumerate(output.classes or ())}
+    known = {plain_label(label): i for i, label in enumerate(output.classes or ())}
     for label in classes or ():
-        if _spelling(label) not in known:
+        if plain_label(label) not in known:
             listed = ", ".join(map(str, (output.classes or ())[:5])) + ", ..." * (len(known) > 5)
             raise UserError(
                 f'the target has the class "{label}", and the teacher has only {listed}. If it '
                 "numbers its classes, name them in order with --teacher-classes A,B,..."
             )
-    return [known[_spelling(label)] for label in classes or ()]
+    return [known[plain_label(label)] for label in classes or ()]
 
 
 def _log_probabilities(output: Output, scores: Floats, places: list[int]) -> Floats:
