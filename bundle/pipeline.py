@@ -7,9 +7,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from thinwire.bundle import feature_spec
+from thinwire.bundle import feature_spec, offload_spec
 from thinwire.bundle.feature_spec import FeatureSpec, parse_features
 from thinwire.bundle.keys import Keys, format_duration
+from thinwire.bundle.offload_spec import OffloadSpec, parse_offload
 from thinwire.bundle.recording_spec import RecordingSpec, parse_recording
 from thinwire.operators.errors import suggest
 
@@ -50,6 +51,7 @@ class Pipeline:
     keepalive_ns: int
     recording: RecordingSpec
     features: FeatureSpec
+    offload: OffloadSpec
     devices: dict[str, Device]
     source: Mapping[str, Any] = field(repr=False)
     """The file as written, which is what a bundle stores."""
@@ -117,6 +119,7 @@ def load_pipeline(source: PipelineLike, origin: str = "pipeline") -> Pipeline:
     top.allow(
         *("name", "step", "max_delay", "wait", "lateness", "max_ahead", "send", "heartbeat"),
         *("receipts", "keepalive", "recording", "devices", *feature_spec.TOP_KEYS),
+        *offload_spec.TOP_KEYS,
     )
     top.require("name", '"activity"')
     top.require("step", '"1s"')
@@ -137,18 +140,21 @@ def load_pipeline(source: PipelineLike, origin: str = "pipeline") -> Pipeline:
     receipts_ns = top.duration_ns("receipts", 5 * SECOND_NS)
     if receipts_ns < SECOND_NS // 10:
         raise top.error("receipts", 'expected at least "100ms".')
+    heartbeat_ticks = _parse_heartbeat(top, hop_ns)
+    parents = {name: device.parent for name, device in devices.items()}
     return Pipeline(
         name=name,
         step_ns=step_ns,
         max_delay_ns=max_delay_ns,
         wait_ns=top.duration_ns("wait", max_delay_ns + 3 * SECOND_NS),
         lateness_ns=top.duration_ns("lateness", SECOND_NS),
-        max_ahead_ns=top.duration_ns("max_ahead", 3600 * SECOND_NS + hop_ns),
+        max_ahead_ns=top.duration_ns("max_ahead", 1200 * SECOND_NS + step_ns),
         receipts_ns=receipts_ns,
-        heartbeat_ticks=_parse_heartbeat(top, hop_ns),
+        heartbeat_ticks=heartbeat_ticks,
         keepalive_ns=keepalive_ns,
         recording=parse_recording(top.table("recording")),
         features=features,
+        offload=parse_offload(top, parents, on_change=heartbeat_ticks > 0),
         devices=devices,
         source=top.values,
         origin=top.origin,

@@ -1,7 +1,7 @@
 """The links from a gateway's children: frames in, receipts out."""
 
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 
 from thinwire.bundle.pipeline import Pipeline
 from thinwire.edge.host import Frames
@@ -75,16 +75,16 @@ class Children:
         """Whether frames have been taken since `safe`."""
         return bool(self._unsafe)
 
-    def take(self) -> Iterator[Frames]:
-        """Yield the frames that have arrived."""
+    def pass_to(self, receive: Callable[[Frames], list[bytes]]) -> None:
+        """Hand over the frames that have arrived. `receive` returns those that it has kept."""
         by_topic: dict[str, list[bytes]] = {}
         for _ in range(min(len(self._waiting), _AT_ONCE)):
             topic, payload = self._waiting.popleft()
             by_topic.setdefault(topic, []).append(payload)
         for topic, payloads in by_topic.items():
-            self._unsafe.setdefault(topic, set()).update(map(frame_id, payloads))
             self._tally.counts["frames_received"] += len(payloads)
-            yield self._links[topic]._replace(payloads=payloads)
+            if kept := receive(self._links[topic]._replace(payloads=payloads)):
+                self._unsafe.setdefault(topic, set()).update(map(frame_id, kept))
 
     def safe(self, now_s: float) -> None:
         """Note that all that was taken is on disk."""

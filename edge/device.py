@@ -52,6 +52,7 @@ class Device:
                 frame_ticks * hop_ticks,
                 held,
                 1 + max(it.median_ticks + it.interpolate_ticks for it in part.channels),
+                any(it.hold_ticks >= UNTIL_CHANGE for it in part.channels),
             )
         )
         self._unheard = {self._names.index(name) for name in needed_channels(part.features)}

@@ -6,6 +6,7 @@ the site has. A gateway can go on merging late frames of a generation that has b
 
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
 from typing import Any, NamedTuple
 
 from thinwire.bundle.bundle import Bundle, parse_bundle
@@ -13,6 +14,7 @@ from thinwire.edge.device import Reached
 from thinwire.edge.host import Frames, Host, Recorded
 from thinwire.edge.listener import hear
 from thinwire.edge.payloads import Parser
+from thinwire.edge.recorder import Recorder
 from thinwire.edge.store import Store
 from thinwire.edge.tally import Tally
 from thinwire.operators.channels import Channel
@@ -49,8 +51,10 @@ class Generations:
         tally: Tally,
         make_parser: Callable[[Sequence[Channel]], Parser],
         now: Now,
+        recorder: Recorder | None = None,
     ) -> None:
         self.base = base
+        self.recorder = recorder
         self.nodes = nodes
         self._store = store
         self._tally = tally
@@ -61,9 +65,12 @@ class Generations:
         """For each site, its generations and the first tick from which each is right."""
         self._hosts: dict[int, Host] = {}
         self._parsers: dict[int, Parser] = {}
+        self._channels: dict[int, Sequence[Channel]] = {}
         self._delivered: dict[int, Delivered] = {}
         self._reached: dict[str, Reached] = {}
+        self._steps: dict[str, int] = {}
         self._unsaved: dict[str, Any] = {}
+        self._restarted = bool(store.names("device/"))
         self._unheeded = Tally(quiet=True)
         for site, generations in self.live.items():
             for generation in generations:
@@ -83,6 +90,11 @@ class Generations:
             self._delivered[generation] = Delivered(*it)
         return self._delivered.get(generation)
 
+    def set_time(self, unix_s: float | None) -> None:
+        """Note the time by the clock of the far end, which shows when one here is ahead."""
+        for host in self._hosts.values():
+            host.unix_s = unix_s
+
     def take_in(self, item: Any, now: Now) -> None:
         """Take one item from the source of readings."""
         if isinstance(item, Recorded):
@@ -91,30 +103,57 @@ class Generations:
             self._reached[site] = Reached(item.until, live=False)
             for generation in self.live[site]:
                 self._hosts[generation].read(item, now)
+            if self.recorder:
+                self.recorder.read(item.readings, item.coded_by or self._channels[self._running[0]])
             return
         # Each bundle numbers its categories in its own way, so each has its own parser.
         tally, step_ns = self._tally, self.base.pipeline.step_ns
         for generation in self._running:
             parser, host = self._parsers[generation], self._hosts[generation]
             for site, time_ns, values, arrived in hear(item, parser, self.live, now, tally):
-                self._reached[site] = Reached(to_ticks(time_ns, step_ns) + 1, live=True)
+                # The lower of two stamps, since the device has not yet judged either.
+                step = to_ticks(time_ns, step_ns) + 1
+                self._reached[site] = Reached(min(self._steps.get(site, step), step), live=True)
+                self._steps[site] = step
                 if generation in self.live[site]:
                     host.hear(site, time_ns, values, arrived)
+                if self.recorder and generation == self._running[0]:
+                    self.recorder.hear(site, time_ns, values, self._channels[generation])
             tally = self._unheeded
 
-    def receive(self, frames: Frames, unix_s: float | None) -> None:
-        """Take a child's frames."""
+    def receive(self, frames: Frames) -> list[bytes]:
+        """Take a child's frames, and return those that it need not send again."""
         by_generation: dict[int, list[bytes]] = {}
         passed_on = self.base.pipeline.heartbeat_ticks
         for payload in frames.payloads:
             generation = 0 if passed_on else generation_of(payload)[0]
             by_generation.setdefault(generation, []).append(payload)
+        kept = []
         for generation, payloads in by_generation.items():
-            if generation and self.delivered(generation) is None:
-                source, detail = f"{frames.site}/{frames.node}", f"this node lacks {generation}"
+            if generation > max(self.live[frames.site]):
+                source = f"{frames.site}/{frames.node}"
+                detail = f"this gateway has yet to take up generation {generation}, so they wait"
                 self._tally.set_aside("generation", source, detail, len(payloads))
-            else:
-                self._host(generation).receive(frames._replace(payloads=payloads), unix_s)
+                continue
+            # The first host finds those of a generation that this node never had undecodable.
+            host = self._host(generation if self.delivered(generation) else 0)
+            host.receive(frames._replace(payloads=payloads))
+            kept += payloads
+        return kept
+
+    def can_adopt(self, site: str) -> bool:
+        """After a restart, how far a site's readings have come shows only with the next one."""
+        running = self._hosts[max(self.live[site])]
+        return not self._restarted or site in self._reached or running.is_live(site)
+
+    def check(self, delivered: Delivered) -> None:
+        """Raise whatever would stop these nodes from running a bundle."""
+        bundle = assembled(delivered.shares)
+        for name in self.nodes:
+            if (node := bundle.node(name)).devices:
+                node.frames.unpack([])
+        with closing(Store()) as scratch:
+            Host(bundle, self.nodes, scratch, self._unheeded)
 
     def adopt(self, site: str, generation: int, delivered: Delivered, now: Now) -> None:
         """Run a new generation at a site, beside those that it has."""
@@ -143,6 +182,8 @@ class Generations:
     def advance(self, now: Now) -> None:
         for host in self._hosts.values():
             host.advance(now)
+        if self.recorder:
+            self.recorder.advance(now.monotonic_ns)
 
     def finish_readings(self, now: Now) -> None:
         for host in self._hosts.values():
@@ -171,6 +212,10 @@ class Generations:
         self._unsaved.clear()
         for host in self._hosts.values():
             host.saved()
+        # Only a gateway has any use for a generation that it has left, and for few of them.
+        left = sorted(self._hosts.keys() - set(self._running), reverse=True)
+        for generation in left[MOST_AT_ONCE:]:
+            del self._hosts[generation], self._parsers[generation]
 
     def _leave(self, site: str, generation: int, tick: int) -> None:
         if self._hosts[generation].retire(site, tick):
@@ -190,6 +235,7 @@ class Generations:
             host = Host(bundle, self.nodes, self._store, self._tally, generation=generation)
             channels = [it for name in self.nodes for it in bundle.parts[name].channels]
             self._hosts[generation], self._parsers[generation] = host, self._make_parser(channels)
+            self._channels[generation] = channels
         return self._hosts[generation]
 
 

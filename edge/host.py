@@ -15,7 +15,7 @@ from thinwire.edge.gateway import Gateway
 from thinwire.edge.notices import Notice, is_notice, write_notice
 from thinwire.edge.store import DiskShelf, Store
 from thinwire.edge.tally import Tally
-from thinwire.operators.blocks import Readings
+from thinwire.operators.blocks import Readings, Run
 from thinwire.operators.channels import Channel, recode
 from thinwire.operators.errors import BadData
 from thinwire.operators.framer import Cut
@@ -93,6 +93,8 @@ class Host:
         self._clock_s: float = store.get(f"clock/{generation}") or 0.0
         """The gateways' time, which stands still while the process is down."""
         self._advanced_ns: int | None = None
+        self.unix_s: float | None = None
+        """The time, if that is known for sure."""
 
     def wake(self, sites: Iterable[str], now: Now) -> None:
         """Start the devices of `sites`, so that those with saved state go on unprompted."""
@@ -151,8 +153,8 @@ class Host:
                 keys_of.discard(key)
         return True
 
-    def receive(self, frames: Frames, unix_s: float | None = None) -> None:
-        """Take frames for one of the gateways. `unix_s` is the time, if that is known for sure."""
+    def receive(self, frames: Frames) -> None:
+        """Take frames for one of the gateways."""
         site, child, name, payloads = frames
         assert name is not None
         parent = self._pipeline.devices[name].parent
@@ -163,23 +165,29 @@ class Host:
             self._send(Frames(site, name, parent, notices))
             payloads = [payload for payload in payloads if not is_notice(payload)]
         gateway = self._gateways.get(name)
-        if gateway is None or child not in gateway.slots:
-            if payloads:
-                detail = "the model needs nothing from it. Does it run another bundle?"
-                self._tally.set_aside("node", f"{site}/{child}", detail, len(payloads))
-            return
-        slot = gateway.slots[child]
-        if self._generation:
-            payloads = [generation_of(payload)[1] for payload in payloads]
-        for run in self.bundle.node(child).frames.unpack(payloads, compiled=self._compiled):
+        runs: Sequence[Run | BadData]
+        if gateway and child in gateway.slots:
+            bare = [generation_of(it)[1] for it in payloads] if self._generation else payloads
+            runs = self.bundle.node(child).frames.unpack(bare, compiled=self._compiled)
+        else:
+            detail = "the model needs nothing from it. Does it run another bundle?"
+            runs = [BadData("node", detail)] * len(payloads)
+        for payload, run in zip(payloads, runs, strict=True):
             if isinstance(run, BadData):
+                # The child will be told that it is safe, so it goes on to the cloud's dead letters.
                 self._tally.set_aside(run.cause, f"{site}/{child}", str(run))
-            elif unix_s and self._pipeline.is_ahead(run.stop - 1, int(unix_s * SECOND_NS)):
-                # Kept here, it would be joined with the others' partials once its time came.
-                for _, cut in gateway.cuts([gateway.join.alone(site, slot, run)]):
-                    self._send_cuts(site, name, [cut])
+                self._send(Frames(site, name, parent, [payload]))
             else:
-                gateway.join.add(site, slot, run, self._clock_s)
+                self._join(site, name, child, run)
+
+    def _join(self, site: str, name: str, sender: str, run: Run) -> None:
+        gateway, unix_s = self._gateways[name], self.unix_s
+        if unix_s and self._pipeline.is_ahead(run.stop - 1, int(unix_s * SECOND_NS)):
+            # Kept here, it would be joined with the others' partials once its time came.
+            for _, cut in gateway.cuts([gateway.join.alone(site, gateway.slots[sender], run)]):
+                self._send_cuts(site, name, [cut])
+        else:
+            gateway.join.add(site, gateway.slots[sender], run, self._clock_s)
 
     def advance(self, now: Now) -> None:
         """Do what has fallen due by the clock."""
@@ -287,9 +295,9 @@ class Host:
         self._send(Frames(site, name, parent, [write_notice(Notice(name, channels))]))
 
     def _send_own(self, site: str, name: str, cuts: list[Cut]) -> None:
-        if gateway := self._gateways.get(name):
+        if name in self._gateways:
             for cut in cuts:
-                gateway.join.add(site, gateway.slots[name], cut.run, self._clock_s)
+                self._join(site, name, name, cut.run)
         elif cuts:
             self._send_cuts(site, name, cuts)
 

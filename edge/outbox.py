@@ -1,16 +1,25 @@
 """The frames that a node has made and that nobody has yet confirmed."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from itertools import islice
 from typing import NamedTuple
 
+from thinwire.bundle.pipeline import Pipeline
 from thinwire.edge.store import Store
 from thinwire.edge.tally import Tally
 
 DEFAULT_LIMIT_BYTES = 256 * 10**6
 MAX_UNSAVED_BYTES = 16 * 10**6
-_ROW_BYTES = 16
+_ROW_BYTES = 24
+_SMALLEST_FRAME_BYTES = 48
+
+
+def revising_s(pipeline: Pipeline) -> float:
+    """For how long open ticks are kept: as long as a default outbox takes to fill, at its slowest."""
+    frame_s = pipeline.frame_ticks * pipeline.hop_ns / 1e9
+    return max(DEFAULT_LIMIT_BYTES / _SMALLEST_FRAME_BYTES * frame_s, 30 * 86_400)
 
 
 class Frame(NamedTuple):
@@ -22,8 +31,8 @@ class Frame(NamedTuple):
 
     @property
     def size(self) -> int:
-        """About what it takes on disk."""
-        return len(self.topic) + len(self.payload) + _ROW_BYTES
+        """About what it takes on disk, where the index holds its topic too."""
+        return 2 * len(self.topic) + len(self.payload) + _ROW_BYTES
 
 
 class Outbox:
@@ -37,15 +46,19 @@ class Outbox:
         self._store = store
         self._tally = tally
         self.limit_bytes = limit_bytes
-        self.frames, self.newest, self.size = self._db.execute(
+        self.frames, self._newest, self.size = self._db.execute(
             "SELECT count(*), coalesce(max(id), 0), "
-            f"coalesce(sum(length(topic) + length(payload) + {_ROW_BYTES}), 0) FROM frames"
+            f"coalesce(sum(2 * length(topic) + length(payload) + {_ROW_BYTES}), 0) FROM frames"
         ).fetchone()
+        by_topic = self._db.execute("SELECT topic, count(*) FROM frames GROUP BY topic")
+        self._waiting = Counter(dict(by_topic))
+        self._grown: dict[str, None] = {}
         self._unsaved: dict[int, Frame] = {}
+        self._unsaved_of: dict[str, dict[int, Frame]] = {}
         self._unsaved_bytes = 0
         self._removed: set[int] = set()
         self._dropped_to = 0
-        self._saved_to = self.newest
+        self._saved_to = self._newest
 
     @property
     def has_unsaved(self) -> bool:
@@ -56,19 +69,30 @@ class Outbox:
         return bool(self._removed)
 
     def topics(self) -> set[str]:
-        """The links that saved frames wait for, which an earlier run may have served."""
-        return {topic for (topic,) in self._db.execute("SELECT DISTINCT topic FROM frames")}
+        """The links that frames wait for, which an earlier run may have served."""
+        return set(+self._waiting)
+
+    def waiting(self, topic: str) -> int:
+        return self._waiting[topic]
+
+    def take_grown(self) -> dict[str, None]:
+        """Return the links that have had frames added since the last call."""
+        grown, self._grown = self._grown, {}
+        return grown
 
     def add(self, topic: str, payloads: Iterable[bytes]) -> list[Frame]:
         """Queue frames, and return them with their numbers."""
-        frames = [Frame(n, topic, payload) for n, payload in enumerate(payloads, self.newest + 1)]
-        size = sum(frame.size for frame in frames)
-        self._unsaved.update((frame.number, frame) for frame in frames)
-        self._unsaved_bytes += size
-        self.newest += len(frames)
+        frames = [Frame(n, topic, payload) for n, payload in enumerate(payloads, self._newest + 1)]
+        own = self._unsaved_of.setdefault(topic, {})
+        for frame in frames:
+            self._unsaved[frame.number] = own[frame.number] = frame
+            self._unsaved_bytes += (size := frame.size)
+            self.size += size
+        self._newest += len(frames)
         self.frames += len(frames)
-        self.size += size
-        while self.size > self.limit_bytes and (oldest := self.after(self._dropped_to, 64)):
+        self._waiting[topic] += len(frames)
+        self._grown[topic] = None
+        while self.size > self.limit_bytes and (oldest := self.after(None, self._dropped_to, 64)):
             for frame in oldest:
                 if self.size > self.limit_bytes:
                     self._drop(frame, "outbox full", "the oldest frames go. Raise --outbox-mb")
@@ -77,22 +101,29 @@ class Outbox:
 
     def remove(self, frame: Frame) -> None:
         """Let go of a frame, unless it has already been dropped."""
+        size = frame.size
         if self._unsaved.pop(frame.number, None):
-            self._unsaved_bytes -= frame.size
+            del self._unsaved_of[frame.topic][frame.number]
+            self._unsaved_bytes -= size
         elif self._dropped_to < frame.number <= self._saved_to:
             self._removed.add(frame.number)
         else:
             return
         self.frames -= 1
-        self.size -= frame.size
+        self.size -= size
+        self._waiting[frame.topic] -= 1
 
-    def after(self, number: int, count: int) -> list[Frame]:
-        """Return the oldest frames that are later than `number`."""
-        rows = self._db.execute("SELECT * FROM frames WHERE id > ? ORDER BY id", (number,))
-        frames = list(islice((Frame(*row) for row in rows if row[0] not in self._removed), count))
-        rows.close()
-        unsaved = (frame for frame in self._unsaved.values() if frame.number > number)
-        return frames + list(islice(unsaved, count - len(frames)))
+    def after(self, topic: str | None, number: int, count: int) -> list[Frame]:
+        """Return the oldest frames of a link, or of any, that are later than `number`."""
+        frames: list[Frame] = []
+        if number < self._saved_to:
+            of_topic = "AND topic = :topic" if topic else ""
+            query = f"SELECT * FROM frames WHERE id > :number {of_topic} ORDER BY id"
+            with closing(self._db.execute(query, {"number": number, "topic": topic})) as rows:
+                frames += islice((Frame(*it) for it in rows if it[0] not in self._removed), count)
+        unsaved = self._unsaved_of.get(topic, {}) if topic else self._unsaved
+        later = (frame for frame in unsaved.values() if frame.number > number)
+        return frames + list(islice(later, count - len(frames)))
 
     @contextmanager
     def saving(self) -> Iterator[None]:
@@ -103,8 +134,8 @@ class Outbox:
             yield
         self._removed.clear()
         self._unsaved.clear()
-        self._saved_to = self.newest
-        self._unsaved_bytes = 0
+        self._unsaved_of.clear()
+        self._saved_to, self._unsaved_bytes = self._newest, 0
 
     def make_room(self) -> None:
         """After a failed save, free what the disk allows and bound what waits in memory."""

@@ -2,23 +2,28 @@
 
 import pickle
 import sqlite3
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from thinwire.edge.tally import Tally
 from thinwire.operators.errors import UserError
 from thinwire.operators.shelved import Changes, Entry
 
 VERSION = 1
 DUE_AT_ONCE = 10_000
+_EXPIRE_EVERY_S = 600.0
 
 _SCHEMA = f"""
 BEGIN EXCLUSIVE;
 CREATE TABLE IF NOT EXISTS named (name TEXT PRIMARY KEY, value BLOB NOT NULL);
 CREATE TABLE IF NOT EXISTS frames (id INTEGER PRIMARY KEY, topic TEXT, payload BLOB);
+CREATE INDEX IF NOT EXISTS frames_by_topic ON frames (topic);
 CREATE TABLE IF NOT EXISTS shelf (
-    scope TEXT, site TEXT, start INTEGER, stop INTEGER, due REAL, content BLOB
+    age REAL, scope TEXT, site TEXT, start INTEGER, stop INTEGER, due REAL, content BLOB
 );
 CREATE UNIQUE INDEX IF NOT EXISTS shelf_by_tick ON shelf (scope, site, stop);
 CREATE INDEX IF NOT EXISTS shelf_by_due ON shelf (scope, due) WHERE due IS NOT NULL;
@@ -61,6 +66,29 @@ class Store:
             raise UserError(
                 f"{path}: cannot keep state here: {error}. Name another folder with --state."
             ) from error
+        self._made_s: float = time.monotonic() - (self.get("age") or 0.0)
+        self._expired_s = self.age_s
+
+    @property
+    def age_s(self) -> float:
+        """For how long jobs have run on this state. No wall clock can move it."""
+        return time.monotonic() - self._made_s
+
+    def expire(self, keep_s: float, tally: Tally) -> None:
+        """Now and then, inside a transaction, clear the shelves of what is older than `keep_s`."""
+        if (age_s := self.age_s) < self._expired_s + min(_EXPIRE_EVERY_S, keep_s):
+            return
+        self._expired_s = age_s
+        self.put("age", age_s)
+        # Rows are numbered in the order of their writing, so only the first few need a look.
+        with closing(self.db.execute("SELECT rowid, age FROM shelf ORDER BY rowid")) as rows:
+            old = [it for it, _ in takewhile(lambda row: row[1] < age_s - keep_s, rows)]
+        if old:
+            query = "SELECT site, count(content) FROM shelf WHERE rowid <= ? GROUP BY site"
+            for site, count in self.db.execute(query, old[-1:]).fetchall():
+                if count:
+                    tally.set_aside("expired", site, "its ticks will no longer be revised", count)
+            self.db.execute("DELETE FROM shelf WHERE rowid <= ?", old[-1:])
 
     def close(self) -> None:
         self.db.close()
@@ -94,6 +122,7 @@ class DiskShelf:
     """One join's share of a store. `scope` changes whenever the meaning of its partials does."""
 
     def __init__(self, store: Store, scope: str) -> None:
+        self._store = store
         self._db = store.db
         self.scope = scope
 
@@ -119,11 +148,12 @@ class DiskShelf:
 
     def apply(self, changes: Changes) -> None:
         """Write a join's changes, inside the caller's transaction."""
+        age_s = self._store.age_s
         self._db.executemany(
             "DELETE FROM shelf WHERE scope = ? AND site = ? AND stop = ?",
             [(self.scope, site, stop) for site, _, stop, _, _ in changes.removed],
         )
         self._db.executemany(
-            "INSERT INTO shelf VALUES (?, ?, ?, ?, ?, ?)",
-            [(self.scope, *entry) for entry in changes.added],
+            "INSERT INTO shelf VALUES (?, ?, ?, ?, ?, ?, ?)",
+            [(age_s, self.scope, *entry) for entry in changes.added],
         )

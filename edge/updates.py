@@ -43,6 +43,7 @@ class Updates:
         self.filters = [*self._addressees, *(topics.holdings(site, "+") for site in sites)]
         self._offers: dict[tuple[str | None, str], Offer] = {}
         self._holdings: dict[tuple[str, str], _Holdings] = {}
+        self._refused: set[int] = set()
         self._shares: dict[str, bytes] = {}
         self._fetched: deque[tuple[str, bytes]] = deque(maxlen=4 * len(nodes))
         self._fetching: dict[str, str] = {}
@@ -129,6 +130,8 @@ class Updates:
         newest = {offer.node: offer for offer in made if offer.generation == generation}
         if generation <= max(generations.live[site]) or len(newest) < len(nodes):
             return {}
+        if generation in self._refused:
+            return {}
         first, wanted = next(iter(newest.values())), {}
         if (delivered := generations.delivered(generation)) is None:
             wanted = {self._topics.part(node, generation): it.digest for node, it in newest.items()}
@@ -139,6 +142,17 @@ class Updates:
         gateways = {it for node in nodes for it in self._pipeline.ancestors(node)} - set(nodes)
         if any(generation not in self._runs(site, it) for it in gateways & set(first.needed)):
             return wanted
+        if not generations.can_adopt(site):
+            return wanted
+        try:
+            if wanted:
+                generations.check(delivered)
+        except Exception as error:
+            # The offer is retained, so a node that died of it would do so again at every start.
+            self._refused.add(generation)
+            detail = f"generation {generation} cannot run here: {error}"
+            self._tally.set_aside("unusable update", site, detail)
+            return {}
         generations.adopt(site, generation, delivered, now)
         return {}
 

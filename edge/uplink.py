@@ -1,13 +1,14 @@
 """Sending an outbox over MQTT until every frame in it has a receipt.
 
-Fresh frames go at once. The backlog follows in order, and only a window of it is on its way at
-any time, so it cannot queue up in front of fresh ones. A broker may lose anything, so a frame
-with no receipt is sent again. While no receipts come at all, only a few are, to spare the link.
+Fresh frames go at once. Backlogs follow in order, links taking turns, and only a window of them
+is on its way at any time, so they cannot queue up in front of fresh frames. A broker may lose
+anything, so a frame with no receipt is sent again. A link on which no receipts come at all gets
+only a few probes, which spares the network and leaves the window to the others.
 """
 
 from collections import deque
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from thinwire.edge.mqtt import MqttBroker, MqttConnection
 from thinwire.edge.outbox import Frame, Outbox
@@ -18,6 +19,7 @@ from thinwire.operators.errors import BadData
 from thinwire.operators.frames import frame_id
 
 MAX_WINDOW = 16_384
+_LINK_WINDOW = 4 * FULL
 _PROBES = 4
 _BYTES_A_PLACE = 512
 
@@ -27,10 +29,23 @@ class _Flight:
     frames: list[Frame]
     """Frames with the same bytes share an identity, and one receipt does for them all."""
     sent_s: float
+    places: int
+    """What it takes of the window: nothing, if it was fresh."""
 
-    @property
-    def places(self) -> int:
-        return 1 + len(self.frames[0].payload) // _BYTES_A_PLACE
+
+@dataclass(slots=True)
+class _Link:
+    topic: str
+    flights: dict[bytes, _Flight] = field(default_factory=dict)
+    flying: int = 0
+    places: int = 0
+    sent_to: int = 0
+    """Every frame up to this number is on its way or gone."""
+    progress_s: float = 0.0
+    overtaken_s: float = 0.0
+    """When the latest of the confirmed frames was sent."""
+    stalls: int = 0
+    tried: bool = False
 
 
 class Uplink:
@@ -47,27 +62,24 @@ class Uplink:
         keepalive_s: int,
         also: Collection[str] = (),
     ) -> None:
-        """`links` are the topics on which frames are sent. A filter stands for several.
+        """`links` are the topics, or filters for them, on which frames are sent.
 
         Messages on the filters in `also` are put in `inbox`.
         """
         self._outbox = outbox
         self._tally = tally
         self._patience_s = 2 * receipts_s + 2
-        topics = sum(16 if "+" in link else 1 for link in links)
-        self._window = min(FULL * max(2 * topics, 4), MAX_WINDOW)
-        self._receipts: deque[tuple[str, bytes]] = deque(maxlen=MAX_WINDOW)
+        self._window = min(max(2 * _LINK_WINDOW, 2 * len(links)), MAX_WINDOW)
+        self._receipts: deque[tuple[str, bytes]] = deque(maxlen=1 << 18)
         self.inbox: deque[tuple[str, bytes, bool]] = deque(maxlen=1 << 18)
-        self._flights: dict[tuple[str, bytes], _Flight] = {}
+        self._links: dict[str, _Link] = {}
+        self._turns: dict[str, None] = {}
+        """The links that may have a backlog and room for it."""
         self._places = 0
-        self._sent_to = 0
-        """Every frame up to this number is on its way or gone."""
         self._generation = 0
-        self._tried: set[str] = set()
-        self._progress_s = 0.0
-        self._overtaken_s = 0.0
-        """When the latest of the confirmed frames was sent."""
-        self._stalls = 0
+        self._check_s = self._confirmed_s = 0.0
+        self._silences = 0
+        self._stalled: str | None = None
         self._clock_offset_s: float | None = None
         self.connection = MqttConnection(
             broker,
@@ -92,25 +104,22 @@ class Uplink:
         if not connection.connected:
             return
         if connection.generation != self._generation:
-            self._generation = connection.generation
-            self._flights.clear()
-            self._tried.clear()
-            self._places = self._sent_to = 0
-        if not self._flights:
-            self._progress_s = now_s
-        self._give_up_waiting(now_s)
+            self._generation, self._places = connection.generation, 0
+            self._links = {it: _Link(it, stalls=link.stalls) for it, link in self._links.items()}
+            self._turns = dict.fromkeys(self._outbox.topics())
+        if now_s >= self._check_s:
+            self._give_up_waiting(now_s)
 
         for frame in fresh:
-            if self._places >= 2 * self._window or connection.unsent >= 2 * self._window:
-                break
-            self._publish(frame, now_s)
-            self._sent_to += frame.number == self._sent_to + 1
-        window = _PROBES if self._stalls else self._window
-        while self._sent_to < self._outbox.newest and max(self._places, connection.unsent) < window:
-            backlog = self._outbox.after(self._sent_to, min(window - self._places, FULL))
-            for frame in backlog:
-                self._publish(frame, now_s)
-            self._sent_to = backlog[-1].number if backlog else self._outbox.newest
+            link = self._link(frame.topic)
+            if link.flying < 2 * _LINK_WINDOW and connection.unsent < MAX_WINDOW:
+                self._publish(link, frame, now_s, 0)
+                if link.flying >= self._outbox.waiting(link.topic):
+                    link.sent_to = frame.number
+        self._turns.update(self._outbox.take_grown())
+        while self._turns and max(self._places, connection.unsent) + FULL <= self._window:
+            del self._turns[topic := next(iter(self._turns))]
+            self._send_backlog(self._link(topic), now_s)
 
     def _arrive(self, topic: str, payload: bytes, retained: bool) -> None:
         if topic.endswith(RECEIPTS):
@@ -118,19 +127,46 @@ class Uplink:
         else:
             self.inbox.append((topic, payload, retained))
 
-    def _publish(self, frame: Frame, now_s: float) -> None:
-        key = (frame.topic, frame_id(frame.payload))
-        if flight := self._flights.get(key):
+    def _link(self, topic: str) -> _Link:
+        return self._links.get(topic) or self._links.setdefault(topic, _Link(topic))
+
+    def _send_backlog(self, link: _Link, now_s: float) -> None:
+        window = _PROBES if link.stalls else _LINK_WINDOW
+        if link.flying >= self._outbox.waiting(link.topic) or link.places >= window:
+            return
+        for frame in self._outbox.after(link.topic, link.sent_to, FULL):
+            self._publish(link, frame, now_s, 1 + len(frame.payload) // _BYTES_A_PLACE)
+            link.sent_to = frame.number
+            self._turns[link.topic] = None
+            if link.places >= window:
+                return
+
+    def _publish(self, link: _Link, frame: Frame, now_s: float, places: int) -> None:
+        identity = frame_id(frame.payload)
+        if flight := link.flights.get(identity):
             if frame not in flight.frames:
                 flight.frames.append(frame)
+                link.flying += 1
             return
-        flight = self._flights[key] = _Flight([frame], now_s)
-        self._places += flight.places
+        if not link.flights:
+            link.progress_s = now_s
+        link.flights[identity] = _Flight([frame], now_s, places)
+        link.flying += 1
+        link.places += places
+        self._places += places
         # A broker says that it denies a topic only at QoS 1, so each one's first frame goes so.
-        self.connection.publish(frame.topic, frame.payload, int(frame.topic not in self._tried))
-        self._tried.add(frame.topic)
+        self.connection.publish(frame.topic, frame.payload, int(not link.tried))
+        link.tried = True
         self._tally.counts["frames_sent"] += 1
         self._tally.counts["payload_bytes_sent"] += len(frame.payload)
+
+    def _land(self, link: _Link, identity: bytes) -> _Flight:
+        flight = link.flights.pop(identity)
+        link.flying -= len(flight.frames)
+        link.places -= flight.places
+        self._places -= flight.places
+        self._turns[link.topic] = None
+        return flight
 
     def _confirm(self, topic: str, receipt: bytes, now_s: float) -> None:
         try:
@@ -138,43 +174,52 @@ class Uplink:
         except BadData as error:
             self._tally.set_aside(error.cause, topic, str(error))
             return
-        link = topic.removesuffix(RECEIPTS)
+        link = self._links.get(topic.removesuffix(RECEIPTS))
         for identity in ids:
-            if flight := self._flights.pop((link, identity), None):
+            if link and identity in link.flights:
+                flight = self._land(link, identity)
                 for frame in flight.frames:
                     self._outbox.remove(frame)
-                self._places -= flight.places
                 self._tally.counts["frames_confirmed"] += len(flight.frames)
-                self._overtaken_s = max(self._overtaken_s, flight.sent_s)
-                self._progress_s, self._stalls = now_s, 0
+                link.overtaken_s = max(link.overtaken_s, flight.sent_s)
+                link.progress_s = self._confirmed_s = now_s
+                link.stalls = self._silences = 0
                 if unix_s:
                     self._clock_offset_s = unix_s - now_s
 
     def _give_up_waiting(self, now_s: float) -> None:
-        stalled = now_s - self._progress_s > self._patience_s * min(1 + self._stalls, 4)
-        if stalled:
-            self._progress_s = now_s
-            self._stalls += 1
-            # The link itself may be dead. Try a new one after 2, 4, 8... stalls.
-            if self._stalls > 1 and self._stalls.bit_count() == 1:
+        patience_s = self._patience_s
+        self._check_s = now_s + max(patience_s / 20, 1e-5 * len(self._links))
+        self._stalled, silences = None, 0
+        for link in self._links.values():
+            if not link.flights:
+                continue
+            # On a slow network, one link's frames may only be waiting behind another's.
+            lenience = 1 + link.stalls + (self._confirmed_s > now_s - patience_s)
+            stalled = now_s - link.progress_s > patience_s * min(lenience, 4)
+            if stalled:
+                link.progress_s, link.stalls = now_s, link.stalls + 1
+                silences = max(silences, link.stalls)
+            if link.stalls:
+                self._stalled = link.topic
+            # An old frame may still be queued. It is lost once a later one is through.
+            while link.flights:
+                identity, flight = next(iter(link.flights.items()))
+                overdue = now_s - flight.sent_s > patience_s
+                if not overdue or not (stalled or flight.sent_s <= link.overtaken_s):
+                    break
+                link.sent_to = min(link.sent_to, min(self._land(link, identity).frames).number - 1)
+                self._tally.counts["frames_unconfirmed_in_time"] += 1
+        # The connection itself may be dead. Try a new one after 2, 4, 8... stalls with no receipt.
+        if silences > self._silences and self._confirmed_s < now_s - patience_s:
+            self._silences = silences
+            if silences > 1 and silences.bit_count() == 1:
                 self.connection.reconnect()
-        # On a slow link an old frame may still be queued. It is lost once a later one is through.
-        lost = []
-        for key, flight in self._flights.items():
-            overdue = now_s - flight.sent_s > self._patience_s
-            if not overdue or not (stalled or flight.sent_s <= self._overtaken_s):
-                break
-            lost.append(key)
-        for key in lost:
-            flight = self._flights.pop(key)
-            self._places -= flight.places
-            self._sent_to = min(self._sent_to, min(flight.frames).number - 1)
-        self._tally.counts["frames_unconfirmed_in_time"] += len(lost)
 
     def _report(self) -> None:
         tally, problem = self._tally, self.connection.trouble
-        if problem is None and self._stalls:
-            problem = "frames are sent but no receipts come back. Is the bridge or gateway running?"
+        if problem is None and self._stalled:
+            problem = f"no receipts come for {self._stalled}. Is its bridge or gateway running?"
             tally.warn("receipts", problem)
         tally.problem("uplink", problem)
         tally.levels["outbox_frames"] = self._outbox.frames

@@ -1,8 +1,10 @@
 """The bundles that a pipeline's frames may come from."""
 
+import numpy as np
+
 from thinwire.bundle.bundle import Bundle
 from thinwire.operators.blocks import Run
-from thinwire.operators.errors import BadData
+from thinwire.operators.errors import BadData, UserError
 from thinwire.operators.header import generation_of
 
 Edition = tuple[int, str]
@@ -16,9 +18,26 @@ class Catalogue:
 
     def __init__(self, base: Bundle) -> None:
         self.base = base
+        self._faults: dict[str, str | None] = {base.id: None}
 
     def bundle(self, bundle_id: str) -> Bundle:
         return self.base
+
+    def usable(self, bundle_id: str) -> Bundle:
+        """Return a bundle whose head can run here. One that cannot must not stop the others."""
+        if bundle_id not in self._faults:
+            try:
+                bundle = self.bundle(bundle_id)
+                silence = np.concatenate(
+                    [it.silence for it in bundle.inputs] * bundle.cloud.look_back
+                )
+                bundle.predict(silence, np.zeros(1, np.int64))
+                self._faults[bundle_id] = None
+            except (UserError, ImportError) as error:
+                self._faults[bundle_id] = str(error)
+        if fault := self._faults[bundle_id]:
+            raise BadData("bundle", fault)
+        return self.bundle(bundle_id)
 
     def has(self, bundle_id: str) -> bool:
         return bundle_id == self.base.id
@@ -38,7 +57,11 @@ class Catalogue:
             fault = BadData("generation", f"no rollout has the generation {generation}")
             faults: dict[int, BadData] = {}
             for bundle_id in self.ids(generation):
-                bundle, edition = self.bundle(bundle_id), (generation, bundle_id)
+                try:
+                    bundle, edition = self.usable(bundle_id), (generation, bundle_id)
+                except BadData as error:
+                    fault = error
+                    continue
                 if (slot := bundle.slots.get(node)) is None:
                     known = ", ".join(list(bundle.slots)[:20])
                     fault = BadData(

@@ -124,7 +124,7 @@ class KafkaReader:
                     self._fetch(reachable)
                 except errors.OffsetOutOfRangeError:
                     self._skip_gaps()
-                except errors.AuthorizationError as error:
+                except (errors.AuthorizationError, errors.UnsupportedCodecError) as error:
                     raise UserError(f'Kafka refuses to read "{self._topic}": {error}') from error
                 except errors.KafkaError as error:
                     problem = f"Kafka at {self._cluster.address} cannot be read: {error}"

@@ -21,7 +21,6 @@ from thinwire.flows.kafka_client import KafkaCluster
 from thinwire.flows.kafka_reader import KafkaReader, extent_of, reached_by_user
 from thinwire.flows.kafka_writer import MAX_RECORD_BYTES, KafkaWriter
 from thinwire.flows.running import Stopped, patiently
-from thinwire.operators.errors import UserError
 
 VERSION = 1
 REREAD_AFTER_S = 1.0
@@ -130,7 +129,7 @@ class Ledger(Catalogue):
         try:
             fields = orjson.loads(key)
             if fields["version"] != VERSION:
-                raise UserError(f"{self._topic} has records of a later thinwire. Upgrade this one.")
+                raise KeyError("version")
             bundle_id = fields["bundle"]
             if fields["kind"] == "piece":
                 place = (self._file.seek(0, 2), self._file.write(value))
@@ -139,7 +138,7 @@ class Ledger(Catalogue):
                 self.entries.append(Entry(fields["generation"], bundle_id, orjson.loads(value)))
                 self._ids.setdefault(fields["generation"], []).insert(0, bundle_id)
         except (orjson.JSONDecodeError, KeyError, TypeError):
-            self._tally.set_aside("record", self._topic, "expected a bundle or a rollout")
+            self._tally.set_aside("record", self._topic, f"expected a record of version {VERSION}")
 
 
 def ledger_of(bundle: Bundle, kafka: str) -> closing[Ledger]:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from bytewax.operators import StatefulBatchLogic
 
+from thinwire.edge.outbox import revising_s
 from thinwire.edge.store import DiskShelf, Store
 from thinwire.edge.tally import Tally
 from thinwire.flows.catalogue import Catalogue, Edition
@@ -96,6 +97,7 @@ class Shard(StatefulBatchLogic[Parcel, Ready, dict[str, Any]]):
                 for shelf, changes in changed:
                     shelf.apply(changes)
                 if self._folder:
+                    self._store.expire(revising_s(self._catalogue.base.pipeline), self._tally)
                     self._store.put(f"undo/{self._serial}", [_undoing(*it) for it in changed])
                     self._store.put(f"undo/{self._serial - UNDO_KEPT}", None)
                     self._store.put("serial", self._serial)

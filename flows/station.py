@@ -7,18 +7,21 @@ from contextlib import ExitStack, closing
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
+from thinwire.bundle.pipeline import Pipeline
 from thinwire.edge.children import Children, inbound_links, outbound_links
 from thinwire.edge.generations import Generations
 from thinwire.edge.host import Recorded
 from thinwire.edge.mqtt import MqttBroker, MqttConnection
-from thinwire.edge.outbox import Frame, Outbox
+from thinwire.edge.outbox import Frame, Outbox, revising_s
+from thinwire.edge.receipts import FULL
 from thinwire.edge.relay import Relay, relayed_topics
 from thinwire.edge.store import Store
 from thinwire.edge.tally import Tally
 from thinwire.edge.topics import Topics
 from thinwire.edge.uplink import Uplink
 from thinwire.flows.arrivals import Arrivals
-from thinwire.operators.errors import UserError
+from thinwire.operators.errors import BadData, UserError
+from thinwire.operators.header import generation_of, peek
 
 if TYPE_CHECKING:
     from thinwire.edge.updates import Updates
@@ -69,21 +72,22 @@ class Station:
         """Turn what arrived into frames, and store them with the state that they came from."""
         nodes, now = self._nodes, arrivals.now
         now_s = now.monotonic_ns / 1e9
+        nodes.set_time(unix_s := self._uplink.unix_time(now_s))
         for item in arrivals.items:
             self._plays_recording = isinstance(item, Recorded)
             nodes.take_in(item, now)
         self.positions |= arrivals.positions
-        for frames in self._children.take() if self._children else ():
-            nodes.receive(frames, self._uplink.unix_time(now_s))
+        if self._children:
+            self._children.pass_to(nodes.receive)
         self._follow_rollouts(arrivals)
         nodes.advance(now)
         if arrivals.ended and not self._ended:
             self._ended = True
             nodes.finish_readings(now)
 
-        fresh = self._queue()
+        fresh = self._queue(unix_s)
         if self._ended and self._children is None and nodes.finish_joins():
-            fresh += self._queue()
+            fresh += self._queue(unix_s)
         since_s = now_s - self._saved_s
         if now_s >= self._retry_s and (
             self._outbox.has_unsaved
@@ -105,8 +109,9 @@ class Station:
             relay.pass_on(target)
         self._has_worked |= self._tally.counts["frames_confirmed"] > 0
         # A node that has worked keeps its readings through a refusal, which may well pass.
+        is_last = self._ended and self._children is None
         for side in (self._uplink, self._children):
-            if side and side.connection.refusal and (self._ended or not self._has_worked):
+            if side and side.connection.refusal and (is_last or not self._has_worked):
                 raise UserError(side.connection.refusal)
 
     def save(self) -> None:
@@ -116,9 +121,12 @@ class Station:
             try:
                 with self._outbox.saving():
                     self._nodes.save()
+                    self._store.expire(revising_s(self._nodes.base.pipeline), self._tally)
                     self._store.put("positions", self.positions)
                     self._store.put("has worked", self._has_worked)
             except sqlite3.OperationalError:
+                if self._nodes.recorder:
+                    self._nodes.recorder.give_way(self._store.path)
                 self._outbox.make_room()
                 raise
         except sqlite3.OperationalError as error:
@@ -145,12 +153,28 @@ class Station:
         if self._updates:
             self._updates.step(self._uplink.connection, arrivals.now)
 
-    def _queue(self) -> list[Frame]:
+    def _queue(self, unix_s: float | None) -> list[Frame]:
         fresh = []
         for frames in self._nodes.take():
-            fresh += self._outbox.add(self._topics.link(*frames[:3]), frames.payloads)
+            topic, payloads = self._topics.link(*frames[:3]), []
+            for payload in frames.payloads:
+                if unix_s is None or not _is_ahead(payload, self._nodes.base.pipeline, unix_s):
+                    payloads.append(payload)
+                    continue
+                # Sent now, it shows the cloud a wrong clock. Kept, it would pass for a right one.
+                self._tally.set_aside("clock", topic, "its ticks are in the future. Set the clock")
+                if self._uplink.connection.unsent < FULL:
+                    self._uplink.connection.publish(topic, payload)
+            fresh += self._outbox.add(topic, payloads)
         self._tally.counts["frames"] += len(fresh)
         return fresh
+
+
+def _is_ahead(payload: bytes, pipeline: Pipeline, unix_s: float) -> bool:
+    try:
+        return pipeline.is_ahead(peek(generation_of(payload)[1]).stop - 1, int(unix_s * 1e9))
+    except BadData:
+        return False
 
 
 def connect(

@@ -20,8 +20,12 @@ MIN_TOLERANCE_NS = 10 * 10**9
 MAX_WAITING_ROWS = 200_000
 MAX_GAP_TICKS = 100_000
 """A longer gap is taken for a step of the clock, so that no hold runs through it."""
+MAX_VOUCHED_NS = 600 * 10**9
+"""A device that was off for longer does not say that its sensors stayed as they were."""
 _RELEASE_EVERY_NS = 100_000_000
 _RANGES_KEPT = 32
+_ERA_NS = 20 * 365 * 86_400 * 10**9
+"""A step back by more is a clock that has lost the date, not one that has been put right."""
 _TIME = attrgetter("time_ns")
 
 
@@ -60,6 +64,7 @@ class Patience:
     """The channels that keep their values."""
     look_ahead_ticks: int = 1
     """How many later ticks a tick's value can depend on."""
+    holds_for_ever: bool = False
 
 
 class Intake:
@@ -77,6 +82,8 @@ class Intake:
         self._heard: Now | None = None
         """When it came. None until there is one."""
         self._channel_times: dict[int, int] = {}
+        self._catching_up_ns = 0
+        """Until then, a source that was restarted with the device may still bring old readings."""
         self._since = 0
         self._until: int | None = None
         self._sent: list[tuple[int, int]] = []
@@ -93,6 +100,9 @@ class Intake:
     def add(self, row: Row, now: Now) -> None:
         """Take a reading that arrived at `now`."""
         suspects = self._suspects
+        if now.monotonic_ns < self._catching_up_ns:
+            fresh = now.wall_ns - row.time_ns <= self._patience.lateness_ns
+            self._catching_up_ns = 0 if fresh else now.monotonic_ns + MIN_TOLERANCE_NS
         if self._fits(row.time_ns, now):
             self._drop_suspects()
             self._accept(row, now)
@@ -159,11 +169,15 @@ class Intake:
             return
         self._newest_ns, self._heard = state["newest_ns"], now
         if state["on_wall_clock"]:
+            self._catching_up_ns = now.monotonic_ns + MIN_TOLERANCE_NS
             quiet_ns = now.wall_ns - self._newest_ns
             self._heard = Now(self._newest_ns, now.monotonic_ns - quiet_ns)
             stopped_ns = max(self._newest_ns, (self._until or 0) * self._patience.step_ns)
             off_ns = now.wall_ns - stopped_ns
-            if not -self._tolerance_ns <= off_ns <= MAX_GAP_TICKS * self._patience.step_ns:
+            longest_ns = MAX_GAP_TICKS * self._patience.step_ns
+            if self._patience.holds_for_ever:
+                longest_ns = max(MAX_VOUCHED_NS, self._tolerance_ns)
+            if not -self._tolerance_ns <= off_ns <= longest_ns:
                 self._follow([Row(now.wall_ns, {})], now)
 
     def _agrees(self, time_ns: int, now: Now) -> bool:
@@ -245,7 +259,8 @@ class Intake:
             # The cloud sets aside frames from too far ahead, so their ticks are still to send.
             limit = to_ticks(first_ns + self._patience.max_ahead_ns, step_ns)
             sent = [*self._sent, (self._since, self._until or 0)][-_RANGES_KEPT:]
-            self._sent = [(start, stop) for start, stop in sent if start <= limit]
+            absurd = to_ticks(first_ns + _ERA_NS, step_ns)
+            self._sent = [(start, stop) for start, stop in sent if not limit < start < absurd]
             self._heard = self._until = None
             self._channel_times.clear()
         for row in rows:
@@ -263,6 +278,8 @@ class Intake:
             # The readings have stopped. Close the empty ticks that the last ones wait for.
             stopped = to_ticks(overdue_ns - self._tolerance_ns, step_ns)
             by_clock = max(by_clock, min(stopped, after_newest + self._patience.look_ahead_ticks))
+        if now.monotonic_ns < self._catching_up_ns:
+            by_clock = to_ticks(self._newest_ns - self._patience.lateness_ns, step_ns)
         if not self._channel_times:
             return by_clock
         return max(by_clock, to_ticks(min(self._channel_times.values()), step_ns))

@@ -134,6 +134,39 @@ def test_a_quiet_sensor_holds_by_the_clock_through_a_reboot_until_it_has_gone(li
     assert it.sent[-1][1] == it.bundle.node("a").silence.item()
 
 
+def test_a_device_that_was_off_for_hours_does_not_vouch_for_them(live):
+    it = live(hold="until_change")
+    it.read(5)
+    it.time += 20 * HOUR
+    it.restart()
+    it.wait(30)
+    ticks = it.ticks()
+    assert not [tick for tick in ticks if 10 < tick < 20 * HOUR]
+    assert ticks[-1] > 20 * HOUR + 30
+
+
+def test_readings_that_a_source_kept_while_the_device_was_down_are_not_late(live):
+    it = live(hold="until_change")
+    it.read(5)
+    it.time += 60
+    it.restart()
+    it.wait(2)
+    for behind in range(62, 0, -1):
+        it.read(stamp_off=-behind, period=0, value=float(behind))
+    assert it.ticks()[:67] == list(range(67))
+    assert not it.tally.aside
+
+
+def test_a_visit_to_1970_does_not_let_ticks_repeat(live):
+    it = live()
+    it.read(200)
+    it.offset = -START
+    it.read(20)
+    it.offset = -100
+    it.read(100)
+    assert [tick for tick in it.ticks() if tick >= 0] == list(range(220))
+
+
 def test_readings_piped_in_from_the_past_lose_nothing_to_gaps_or_pauses(live):
     it = live()
     stamps = [0, 1, 2, 500, 501, DAY, 3 * DAY, 3 * DAY + 1]

@@ -14,7 +14,7 @@ from thinwire.edge.mqtt import MqttBroker, MqttConnection
 from thinwire.edge.outbox import Outbox
 from thinwire.edge.payloads import Parser
 from thinwire.edge.receipts import Receipts
-from thinwire.edge.store import Store
+from thinwire.edge.store import DiskShelf, Store
 from thinwire.edge.tally import Tally
 from thinwire.edge.topics import Topics, escape, sender_of
 from thinwire.edge.uplink import Uplink
@@ -23,6 +23,7 @@ from thinwire.flows.running import read_clocks
 from thinwire.flows.station import Station
 from thinwire.operators.errors import BadData, UserError
 from thinwire.operators.frames import frame_id
+from thinwire.operators.shelved import Changes, Entry
 
 
 class Ends:
@@ -95,7 +96,7 @@ def test_a_fresh_frame_overtakes_a_backlog(ends):
     ends.connect().uplink.send((), time.monotonic())
     ends.uplink.send(ends.add([-1]), time.monotonic())
     ends.pump_until(lambda: b"frame -1" in ends.received)
-    assert len(ends.received) < 300
+    assert len(ends.received) < 600
 
 
 def test_only_the_frame_without_a_receipt_is_sent_again(ends):
@@ -107,12 +108,38 @@ def test_only_the_frame_without_a_receipt_is_sent_again(ends):
     assert ends.received[3] == b"frame 1"
 
 
+def test_a_link_without_receipts_does_not_hold_up_the_backlog_of_another(ends):
+    ends.outbox.add(f"{ends.topic}x", [b"stuck %d" % number for number in range(3000)])
+    ends.add(range(3000))
+    ends.connect()
+    confirmed = 0
+    while confirmed < 3000:
+        ends.pump_until(lambda: len(ends.received) > confirmed)  # noqa: B023
+        ends.confirm(batch := ends.received[confirmed:])
+        confirmed += len(batch)
+    ends.pump_until(lambda: ends.outbox.frames == 3000)
+    ends.pump_until(lambda: f"{ends.topic}x" in ends.tally.problems.get("uplink", ""), later_s=999)
+
+
+def test_open_ticks_expire_from_the_shelf_and_are_counted():
+    with closing(Store()) as store:
+        shelf, tally = DiskShelf(store, "scope"), Tally()
+        shelf.apply(
+            Changes([], [Entry("old", 0, 5, None, b"open"), Entry("old", 5, 9, None, None)])
+        )
+        time.sleep(0.3)
+        shelf.apply(Changes([], [Entry("new", 0, 5, None, b"open")]))
+        store.expire(0.29, tally)
+        assert [len(shelf.touching(site, 0, 9)) for site in ("old", "new")] == [0, 1]
+        assert tally.aside == {("expired", "old"): 1}
+
+
 def test_receipts_from_before_a_wipe_delete_no_new_frame(ends):
     ends.add(range(10, 20))
     ends.connect().pump_until(lambda: len(ends.received) == 10)
     ends.confirm([b"frame %d" % number for number in range(11)])
     ends.pump_until(lambda: ends.outbox.frames < 10)
-    assert [it.payload for it in ends.outbox.after(0, 99)] == ends.received[1:]
+    assert [it.payload for it in ends.outbox.after(None, 0, 99)] == ends.received[1:]
 
 
 def test_a_full_disk_is_survived_and_loses_nothing(ends, pipeline_name):
@@ -132,7 +159,7 @@ def test_a_full_disk_is_survived_and_loses_nothing(ends, pipeline_name):
     ends.store.db.execute("PRAGMA max_page_count = 100000")
     station.save()
     assert "disk" not in ends.tally.problems
-    assert [it.payload for it in ends.open().outbox.after(0, 999)] == ends.received[50:]
+    assert [it.payload for it in ends.open().outbox.after(None, 0, 999)] == ends.received[50:]
 
 
 def test_state_of_a_later_format_is_refused(tmp_path):

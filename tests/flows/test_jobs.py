@@ -2,6 +2,7 @@
 
 import base64
 import json
+import sqlite3
 import time
 import urllib.error
 import urllib.request
@@ -245,6 +246,39 @@ def test_a_clock_that_is_hours_ahead_is_refused_and_shown_and_harms_nobody(site)
     assert cloud.stop()["set_aside"]["clock"] >= 12
 
 
+def test_a_gateway_whose_own_clock_was_ahead_keeps_none_of_those_partials(site):
+    start = time.time_ns() // sensors.STEP_NS * sensors.STEP_NS
+    times = (start + pl.int_range(pl.len()) * sensors.STEP_NS).cast(pl.Datetime("ns", "UTC"))
+    now = ROWS.head(100).with_columns(time=times)
+    site.use(parents=sensors.STAR, max_ahead="1min").bridge()
+    site.cloud()
+    gateway = site.edge("a", feed := Feed(*sensors.messages(now, "a")))
+    wait_until(site.predictions.finals)
+    time.sleep(0.5)
+    ahead = ROWS.head(400).with_columns(pl.col("time") - ROWS["time"][0] + now["time"][0])
+    feed.put(*sensors.messages(ahead.with_columns(pl.col("time") + timedelta(hours=8)), "a"), None)
+    rows = lambda: status(site.bundle, kafka=site.kafka.address)  # noqa: E731
+    wait_until(lambda: rows()[0]["clock_offset_s"] > 7 * 3600)
+    assert gateway.stop()["set_aside"]["clock"] > 0
+    with closing(sqlite3.connect(site.folder / "a" / "outbox.db")) as db:
+        assert db.execute("SELECT max(stop) FROM shelf").fetchone() == (
+            start // sensors.STEP_NS + 100,
+        )
+
+
+def test_what_a_gateway_cannot_decode_reaches_the_dead_letters(site):
+    letters = site.stack.enter_context(reading(site.kafka, f"{site.name}.dead-letters", 1))
+    site.use(parents=sensors.STAR).bridge()
+    site.cloud()
+    site.edge("a", Feed())
+    publisher = site.connect()
+    topic = f"{site.name}/{SITES[0]}/b/to/a"
+    wait_until(
+        lambda: publisher.publish(topic, b"not a frame") and (time.sleep(0.1) or letters.all())
+    )
+    assert base64.b64decode(letters.all()[0]["payload"]) == b"not a frame"
+
+
 def test_a_channel_that_never_arrives_is_named_by_edge_and_status(site, caplog):
     site.use().bridge()
     needed = site.bundle.parts["a"].features[0].name
@@ -289,7 +323,7 @@ def test_bridges_share_a_fleet(site, settings):
 
 
 def test_a_broker_s_own_bridge_needs_only_receipts(site):
-    producer = site.stack.enter_context(closing(site.cluster.producer()))
+    producer = site.stack.enter_context(closing(site.cluster.producer(compression_type="snappy")))
 
     def forward(topic, payload, retained):
         producer.send(f"{site.name}.frames", payload, key=topic.encode())

@@ -199,6 +199,22 @@ def test_unsigned_altered_and_replayed_updates_are_refused_and_the_old_bundle_ru
     assert it.assert_every_tick_is_exact(rows)["bundle"].unique().to_list() == [it.old.id]
 
 
+def test_a_signed_update_that_cannot_run_is_refused_and_the_node_runs_on(fleet, caplog):
+    it = fleet()
+    rows, topics, share = ROWS.head(100), Topics(it.old.pipeline.name), b"THINWIRE of the future"
+    offer = offers.Offer(topics.name, None, "a", 1, "id", offers.digest_of(share), ["a"], 1)
+    peer = it.stack.enter_context(MqttConnection(MqttBroker.from_url(it.url)))
+    assert peer.wait_connected(10)
+    signed = offers.sign(offer, offers.signing_key(it.folder / "key"))
+    for topic, payload in ((topics.part("a", 1), share), (topics.offers(None, "a"), signed)):
+        peer.publish(topic, payload, 1, retain=True)
+    edge = it.edge("a", feed := Feed())
+    wait_until(lambda: "generation 1 cannot run here" in caplog.text)
+    feed.put(*sensors.messages(rows, "a"), None)
+    summary = edge.future.result(60)
+    assert (summary["generation"], summary["frames_confirmed"]) == (0, 4)
+
+
 @pytest.mark.parametrize("change", [{"parents": sensors.STAR}, {"step": "80ms"}])
 def test_a_change_of_step_or_devices_is_refused(fleet, change):
     it = fleet()
