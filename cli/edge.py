@@ -25,6 +25,8 @@ from thinwire.operators.errors import UserError
 @option("--local-mqtt", metavar="URL", help="The broker that a gateway's children send to.")
 @jobs.state_option
 @option("--outbox-mb", type=click.FloatRange(0.001), default=256.0, help="The outbox's limit.")
+@option("--record", type=PATH, metavar="DIR", help="Keep raw readings here, for `refresh`.")
+@option("--record-mb", type=click.FloatRange(0.1, 1e9), default=256.0, help="The limit of those.")
 @option("--trust", type=PATH, multiple=True, help="Take rollouts that this public key verifies.")
 @jobs.metrics_option
 @option("--dry-run", is_flag=True, help="Show how the source is understood, and send nothing.")

@@ -27,6 +27,7 @@ COMMANDS = {
     "cloud": "Join frames from Kafka and emit predictions.",
     "status": "Watch sites and devices.",
     "rollout": "Change the model on a running fleet.",
+    "refresh": "Train a bundle's model again on new recordings.",
     "load": "Load-test brokers and jobs with simulated sites.",
 }
 

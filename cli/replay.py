@@ -18,6 +18,12 @@ _BYTES = {
     "float32 wire*": "float32_wire_bytes",
 }
 
+_DRIFT = {
+    False: "no sign of drift",
+    None: "too short a recording to tell drift from a busy spell",
+    True: "if this recording is typical, a refresh is due",
+}
+
 
 @thinwire_command
 @click.argument("bundle", type=PATH)
@@ -71,6 +77,11 @@ def _describe(summary: dict[str, Any], output: Path) -> str:
         lines.append(f"{collisions:,} readings shared a tick with another of their channel")
     if not count:
         return "\n".join(lines)
+    if drift := summary.get("drift"):
+        lines.append(
+            f"frames are up to {drift['size_ratio']:.2f} times their expected size "
+            f"({drift['node']}): {_DRIFT[drift['refresh_due']]}"
+        )
 
     def row(name: str, figures: dict[str, Any], missing: float | None, month: float) -> list[str]:
         sizes = [f"{figures[key] / count:.2f}" for key in _BYTES.values()]

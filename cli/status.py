@@ -74,6 +74,9 @@ def _note(row: dict[str, Any]) -> str:
         return f"refused: {row['refusal']}"
     if row["never_arrived"]:
         return f"never arrived: {', '.join(row['never_arrived'])}"
+    if row["refresh_due"] is not False:
+        verdict = "refresh due" if row["refresh_due"] else "drift? Try --look-back 1d"
+        return f"frames {row['size_ratio']:.1f} times as large as expected: {verdict}"
     return "not heard from" if row["last_seen_s"] is None else ""
 
 

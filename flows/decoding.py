@@ -11,6 +11,7 @@ from thinwire.bundle.pipeline import SECOND_NS
 from thinwire.edge.notices import is_notice
 from thinwire.edge.tally import Tally
 from thinwire.flows.catalogue import Catalogue, Edition
+from thinwire.flows.drift_watch import DriftWatch
 from thinwire.flows.records import DeadLetter, Delivery, Pulse
 from thinwire.operators.blocks import Run
 from thinwire.operators.errors import BadData
@@ -48,6 +49,7 @@ class Decoder:
         self._catalogue = catalogue
         self._shards = shards
         self._tally = tally
+        self._drift = DriftWatch(catalogue, tally)
 
     def __call__(self, batch: list[Delivery | DeadLetter | Pulse]) -> list[ForShard | DeadLetter]:
         by_node: dict[str, tuple[list[Delivery], list[bytes]]] = {}
@@ -84,6 +86,7 @@ class Decoder:
     ) -> Iterator[Heard | DeadLetter]:
         pipeline, now_ns = self._catalogue.base.pipeline, time.time_ns()
         results = self._catalogue.decode(node, payloads)
+        self._drift.add(node, deliveries, payloads, results)
         for (site, _, arrived_ns), payload, it in zip(deliveries, payloads, results, strict=True):
             if isinstance(it, BadData):
                 if not is_notice(payload):

@@ -17,6 +17,7 @@ from thinwire.edge.generations import Generations
 from thinwire.edge.monitor import monitor
 from thinwire.edge.mqtt import MqttBroker
 from thinwire.edge.outbox import DEFAULT_LIMIT_BYTES, Outbox
+from thinwire.edge.recorder import DEFAULT_RECORD_BYTES, Recorder
 from thinwire.edge.store import Store
 from thinwire.edge.tally import Tally
 from thinwire.flows.arrivals import ArrivalSource
@@ -54,6 +55,8 @@ def run_edge(
     speed: float = 1.0,
     state: str | PathLike[str] | None = None,
     outbox_mb: float = DEFAULT_LIMIT_BYTES / 1e6,
+    record: str | PathLike[str] | None = None,
+    record_mb: float = DEFAULT_RECORD_BYTES / 1e6,
     trust: Sequence[str | PathLike[str]] = (),
     metrics: str | None = None,
     stop: threading.Event | None = None,
@@ -62,7 +65,8 @@ def run_edge(
 
     It ends when `stop` is set, or when the source has ended and every frame is confirmed. A
     gateway's children reach it through `local_mqtt`, or else through `mqtt`. It takes only the
-    rollouts that one of the public keys in `trust` has signed.
+    rollouts that one of the public keys in `trust` has signed. With a `record` folder, it keeps
+    its latest readings there.
     """
     bundle, stop, tally = load_bundle(bundle), stop or threading.Event(), Tally()
     pipeline, broker = bundle.pipeline, MqttBroker.from_url(mqtt)
@@ -74,7 +78,12 @@ def run_edge(
         store = stack.enter_context(closing(Store(folder / "outbox.db")))
         stack.enter_context(monitor("edge", tally, metrics))
         outbox = Outbox(store, int(outbox_mb * 1e6), tally)
-        hosted = Generations(bundle, sites, nodes, store, tally, make_parser, read_clocks())
+        recorder = None
+        if record is not None:
+            recorder = Recorder(Path(record), state_name(sites, nodes), int(record_mb * 1e6), tally)
+            stack.callback(recorder.close)
+        now = read_clocks()
+        hosted = Generations(bundle, sites, nodes, store, tally, make_parser, now, recorder)
         station = connect(hosted, store, outbox, (broker, local), trust, tally, stack)
 
         log.info("state is in %s, with %d frames in the outbox", folder, outbox.frames)

@@ -18,6 +18,7 @@ from thinwire.edge.store import Store
 from thinwire.edge.tally import Tally
 from thinwire.flows.catalogue import Catalogue
 from thinwire.flows.cloud import predictions_from
+from thinwire.flows.drift_watch import judge_links
 from thinwire.flows.finals import Finals
 from thinwire.flows.links import Links
 from thinwire.flows.playback import RecordingSource, channels_in
@@ -28,6 +29,7 @@ from thinwire.flows.shard import Shard
 from thinwire.flows.sinks import CallSink
 from thinwire.operators.blocks import Readings
 from thinwire.operators.errors import UserError
+from thinwire.recordings.kept import with_kept
 from thinwire.recordings.recording import RecordingsLike, open_recording
 from thinwire.recordings.writer import TableWriter, with_times
 
@@ -65,7 +67,7 @@ def replay(
     writer = None if output is None else TableWriter(output)
     with ExitStack() as stack:
         recording = stack.enter_context(
-            open_recording(recordings, pipeline.recording, pipeline.step_ns)
+            open_recording(*with_kept(recordings, pipeline.recording), pipeline.step_ns)
         )
         channels = channels_in(recording, bundle.parts.values())
         target = None
@@ -100,7 +102,9 @@ def replay(
             raise refusals[0]
         for cause, count in recording.statistics().set_aside.items():
             tally.aside[cause, "recording"] += count
-        return _conclude(finals, writer, links, tally, began_s)
+        done = _conclude(finals, writer, links, tally, began_s)
+    done.summary["drift"] = judge_links(bundle, done.summary["links"])
+    return done
 
 
 def recompute(

@@ -12,6 +12,7 @@ from thinwire.edge.notices import is_notice, read_notice
 from thinwire.edge.tally import Tally
 from thinwire.edge.topics import Topics
 from thinwire.flows.catalogue import Catalogue
+from thinwire.flows.drift_watch import DriftWatch
 from thinwire.flows.kafka_client import KafkaCluster
 from thinwire.flows.kafka_reader import KafkaReader, extent_of, reached_by_user
 from thinwire.flows.ledger import ledger_of
@@ -47,6 +48,7 @@ class Fleet:
         self._bundle = catalogue.base
         self._pipeline = catalogue.base.pipeline
         self._sites: dict[str, dict[str, _Seen]] = {}
+        self._drift = DriftWatch(catalogue, Tally(quiet=True), most_stride=1)
 
     def add(self, deliveries: list[Delivery]) -> None:
         by_node: dict[str, list[tuple[str, int, bytes]]] = {}
@@ -58,7 +60,9 @@ class Fleet:
                 else:
                     by_node.setdefault(name, []).append((site, arrived_ns or 0, payload))
         for name, entries in by_node.items():
-            results = self._catalogue.decode(name, [payload for _, _, payload in entries])
+            payloads = [payload for _, _, payload in entries]
+            results = self._catalogue.decode(name, payloads)
+            self._drift.add(name, entries, payloads, results)
             for (site, arrived_ns, _), decoded in zip(entries, results, strict=True):
                 sender = self._seen(site, name)
                 if isinstance(decoded, BadData):
@@ -81,6 +85,7 @@ class Fleet:
                 row = {"site": site, "device": device, "payload_bytes": seen.payload_bytes}
                 row |= dict.fromkeys(("last_seen_s", "lag_s", "clock_offset_s", "missing_share"))
                 row["generation"], row["bundle"] = seen.edition
+                row |= self._drift.figures(site, device)
                 if seen.arrived_ns is not None:
                     row["last_seen_s"] = (now_ns - seen.arrived_ns) / 1e9
                 if seen.offset_at_ns is not None:

@@ -1,0 +1,97 @@
+"""Watching a fleet's frames for drift, and judging a replay's."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from thinwire.bundle.bundle import Bundle
+from thinwire.edge.tally import Tally
+from thinwire.flows.catalogue import Catalogue, Decoded, Edition
+from thinwire.operators.drift import Expected, Growth
+from thinwire.operators.errors import BadData
+from thinwire.operators.header import generation_of, peek
+
+_WHOLE_BATCH = 4
+_MOST_STRIDE = 61
+"""A prime, so that it does not fall in step with the order in which sites send."""
+
+
+class DriftWatch:
+    """Follows each node of each site under the newest bundle that it has sent frames of."""
+
+    def __init__(self, catalogue: Catalogue, tally: Tally, most_stride: int = _MOST_STRIDE) -> None:
+        self._most_stride = most_stride
+        self._catalogue = catalogue
+        self._tally = tally
+        self._expected: dict[tuple[str, str], Expected | None] = {}
+        self._followed: dict[tuple[str, str], tuple[Edition, Growth | None]] = {}
+        self._turns: dict[str, int] = {}
+        self._due: set[tuple[str, str]] = set()
+        tally.levels["refresh_due"] = 0
+
+    def add(
+        self,
+        node: str,
+        senders: Sequence[Sequence[Any]],
+        payloads: Sequence[bytes],
+        results: Sequence[Decoded | BadData],
+    ) -> None:
+        """Take a batch of a node's frames, and look at a few. Each sender starts with its site."""
+        stride = min(len(payloads) // _WHOLE_BATCH | 1, self._most_stride)
+        turn = self._turns[node] = self._turns.get(node, 0) + 1
+        for index in range(turn % stride, len(payloads), stride):
+            if not isinstance(decoded := results[index], BadData):
+                self._take(senders[index][0], node, decoded[0], payloads[index], stride)
+
+    def figures(self, site: str, node: str) -> dict[str, Any]:
+        """Return a node's `size_ratio` and `refresh_due`. Either is None while it is not known."""
+        growth = self._followed.get((site, node), (None, None))[1]
+        if growth is None:
+            return {"size_ratio": None, "refresh_due": False}
+        is_unclear = growth.is_suspect and not growth.is_due
+        return {"size_ratio": growth.ratio, "refresh_due": None if is_unclear else growth.is_due}
+
+    def _take(self, site: str, node: str, edition: Edition, payload: bytes, stride: int) -> None:
+        key = (site, node)
+        followed, growth = self._followed.get(key, (None, None))
+        if followed != edition:
+            if followed and followed[0] > edition[0]:
+                return
+            expected = self._expected_of(edition[1], node)
+            growth = Growth(expected) if expected else None
+            self._followed[key] = (edition, growth)
+        if growth:
+            frame = generation_of(payload)[1]
+            growth.add(peek(frame), len(frame), stride)
+        if growth and growth.is_due:
+            self._due.add(key)
+            self._tally.warn(
+                "drift",
+                f"{site}/{node}: a refresh is due: frames are {growth.ratio:.1f} times the size "
+                f"that bundle {edition[1]} expects (nodes in this state: {len(self._due)}). Check "
+                "the sensor, or record its readings and run `thinwire refresh`",
+            )
+        else:
+            self._due.discard(key)
+        self._tally.levels["refresh_due"] = len(self._due)
+
+    def _expected_of(self, bundle_id: str, node: str) -> Expected | None:
+        if (bundle_id, node) not in self._expected:
+            self._expected[bundle_id, node] = _expected(self._catalogue.bundle(bundle_id), node)
+        return self._expected[bundle_id, node]
+
+
+def judge_links(bundle: Bundle, links: Sequence[Mapping[str, Any]]) -> dict[str, Any] | None:
+    """Return the verdict on a replay's most grown link, or None if no link can show drift."""
+    verdicts = [
+        (*expected.judge(link["frames"], link["ticks"], link["body_bytes"]), link["node"])
+        for link in links
+        if (expected := _expected(bundle, link["node"]))
+    ]
+    if not verdicts:
+        return None
+    ratio, is_due, node = max(verdicts, key=lambda verdict: verdict[0])
+    return {"node": node, "size_ratio": ratio, "refresh_due": is_due}
+
+
+def _expected(bundle: Bundle, node: str) -> Expected | None:
+    return Expected.of(bundle.cloud.report, node, bundle.pipeline.hop_ns)
