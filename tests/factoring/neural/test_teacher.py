@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import skops.io
 import xgboost
 from onnx import TensorProto, helper, numpy_helper
 from scipy.special import softmax
@@ -61,6 +62,13 @@ def test_a_pickled_regressor_is_read_only_if_allowed(tmp_path):
         said(path, own)
     ours = said(path, own, allow_pickle=True)[:, 0]
     np.testing.assert_allclose(ours, model.predict(frame(own.test)), atol=1e-4)
+
+
+@pytest.mark.parametrize("solver", ["adam", "sgd", "lbfgs"])
+def test_a_scikit_learn_network_saved_with_skops_needs_no_pickle(tmp_path, solver):
+    model = MLPClassifier((4,), solver=solver, max_iter=2, random_state=0)
+    skops.io.dump(model.fit(rows()[SHUFFLED], rows()["level"]), path := tmp_path / "mlp.skops")
+    np.testing.assert_array_equal(said(path, task()), said(model, task()))
 
 
 def test_a_booster_that_numbers_its_classes_is_told_their_names():
