@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from thinwire.bundle.recording_spec import RecordingSpec
-from thinwire.operators.blocks import Bools, Floats
+from thinwire.operators.blocks import Bools, Floats, Ints
 from thinwire.operators.errors import UserError
 from thinwire.recordings import words
 
@@ -37,6 +37,18 @@ def is_scalar(dtype: pl.DataType) -> bool:
     return not (dtype.is_nested() or dtype.is_temporal() or dtype in (pl.Binary, pl.Object))
 
 
+def plain_numbers(cells: pl.DataFrame) -> list[str]:
+    """Return the columns in which every cell is empty, or a number as a program writes it."""
+    lost = cells.cast(pl.Float64, strict=False).null_count().row(0) if cells.width else ()
+    return [own.name for own, nulls in zip(cells, lost, strict=True) if nulls == own.null_count()]
+
+
+def runs(cells: pl.Series) -> tuple[pl.Series, Ints]:
+    """Return each run of equal cells once, and its length. Labels and names come in long ones."""
+    found = cells.rle().struct
+    return found["value"], found["len"].to_numpy().astype(np.int64)
+
+
 def _split_unit(texts: pl.Series) -> tuple[pl.Series, pl.Series]:
     texts = texts.str.replace("\N{MINUS SIGN}", "-", literal=True)
     texts = texts.str.replace_all(r"(\d)[\s'\u2019](\d{3})", "$1$2")
@@ -48,12 +60,13 @@ def _with_decimal_comma(texts: pl.Series) -> pl.Series:
     return texts.cast(pl.String).str.replace(",", ".", literal=True).cast(pl.Float64, strict=False)
 
 
+def _has_comma(texts: pl.Series) -> bool:
+    return texts.cast(pl.String).str.contains(",", literal=True).any()
+
+
 def find_decimal_marks(sample: pl.DataFrame) -> dict[str, str]:
     """Return the decimal mark of each column, where it or the other columns show one."""
-    if (
-        sample.is_empty()
-        or not pl.concat(sample.get_columns()).str.contains(",", literal=True).any()
-    ):
+    if sample.is_empty() or not _has_comma(pl.concat(sample.get_columns())):
         return {}
     marks = {}
     for cells in sample:
@@ -92,16 +105,18 @@ class Profile:
 
     def add(self, cells: pl.Series, spec: RecordingSpec, declared: bool) -> None:
         """Count a chunk. `declared` text keeps its numbers as texts too."""
+        cells, repeats = runs(cells)
+        odd = cells.is_not_null()
         if not declared:
             plain = cells.cast(pl.Float64, strict=False)
-            if plain.null_count() > cells.null_count():
+            if plain.null_count() > cells.null_count() and _has_comma(cells):
                 plain = _with_decimal_comma(cells)
-            self.numbers += len(plain) - int(np.isnan(plain.to_numpy()).sum())
+            self.numbers += int(repeats[~np.isnan(plain.to_numpy())].sum())
             if plain.null_count() == cells.null_count():
                 return
-            cells = cells.filter(plain.is_null())
-        cells = cells.drop_nulls()
-        counts = cells.cast(pl.String).str.strip_chars().alias("text").value_counts()
+            odd &= plain.is_null()
+        counts = pl.DataFrame({"text": cells.cast(pl.String), "count": repeats}).filter(odd)
+        counts = counts.group_by("text").sum().with_columns(pl.col("text").str.strip_chars())
         lower = counts["text"].str.to_lowercase()
         is_missing = lower.is_in(_missing_words(spec))
         is_switch = lower.is_in(list(words.NUMBERS))
@@ -156,6 +171,7 @@ class CellReader:
             cells = self._read_numbers(cells.cast(pl.String), rows)
         elif dtype != pl.Float32:
             cells = cells.cast(pl.Float64)
+            self._check_bare(cells, cells, rows)
         if self._markers:
             values = cells.to_numpy()
             marked = np.isin(values, np.array(self._markers, dtype=values.dtype))
@@ -164,11 +180,12 @@ class CellReader:
         return cells
 
     def _read_categories(self, cells: pl.Series) -> pl.Series:
+        cells, repeats = runs(cells)
         texts = cells.drop_nulls().unique()
         codes = np.array([*map(self._code, texts), np.nan], dtype=np.float64)
         self.saw_gone |= bool(find_gone(codes).any())
         positions = cells.cast(pl.Enum(texts)).to_physical().cast(pl.UInt32).fill_null(len(texts))
-        return pl.Series(codes[positions.to_numpy()])
+        return pl.Series(codes[positions.to_numpy()].repeat(repeats))
 
     def _code(self, text: str) -> float:
         assert self._codes is not None
@@ -187,11 +204,7 @@ class CellReader:
             plain = _with_decimal_comma(cells).set(has_point, None)
         else:
             plain = cells.cast(pl.Float64, strict=False)
-        if self._unit != "":
-            values = plain.to_numpy()
-            bare = np.isfinite(values) & ~np.isin(values, [0, *self._markers])
-            if bare.any():
-                self._check_unit("", cells[int(bare.argmax())], rows[int(bare.argmax())])
+        self._check_bare(plain, cells, rows)
         if plain.null_count() == cells.null_count():
             return plain
         odd = (plain.is_null() & cells.is_not_null()).arg_true()
@@ -234,6 +247,13 @@ class CellReader:
             if units[first] is not None:
                 self._check_unit(units[first], texts[first], rows[first])
         return values.to_numpy()
+
+    def _check_bare(self, plain: pl.Series, cells: pl.Series, rows: pl.Series) -> None:
+        if self._unit != "":
+            values = plain.to_numpy()
+            bare = np.isfinite(values) & ~np.isin(values, [0, *self._markers])
+            if bare.any():
+                self._check_unit("", cells[int(bare.argmax())], rows[int(bare.argmax())])
 
     def _check_unit(self, unit: str, text: str, row: int) -> None:
         if self._unit not in (None, unit):

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from functools import cached_property
@@ -13,8 +13,9 @@ import polars as pl
 
 from thinwire.bundle.recording_spec import RecordingSpec
 from thinwire.operators.errors import UserError
-from thinwire.recordings.cells import find_decimal_marks
+from thinwire.recordings.cells import find_decimal_marks, plain_numbers, runs
 from thinwire.recordings.local_time import settle_repeats, to_utc
+from thinwire.recordings.stash import Stash, Ticket
 from thinwire.recordings.table import ROW, Table
 from thinwire.recordings.times import Clock
 
@@ -22,6 +23,9 @@ DEFAULT_SITE = "default"
 UNREADABLE_TIME = "unreadable time"
 
 _MAX_NS = 2**63
+
+Counted = Counter[tuple[str, ...]]
+"""How many rows each series has had, where times come from a rate."""
 
 
 class Origin(NamedTuple):
@@ -58,6 +62,7 @@ class Layout:
         named = {"site": spec.site, "device": spec.device, "channel": spec.channel}
         self._keys = {key: table.column(name, key) for key, name in named.items() if name}
         self._key_columns = [*(self.clock.columns if self.clock else ()), *self._keys.values()]
+        self._by = [key for key in Origin._fields if key in self._keys]
         self._from_name = self._match_file_name()
         name = table.path.name if table.path else ""
         self.zone = next((zone for glob, zone in spec.time_zone if fnmatch(name, glob)), None)
@@ -65,6 +70,14 @@ class Layout:
         self._values = [table.column(spec.value, "value")] if spec.value else others
         target = table.names.find(spec.target) if spec.target else None
         self._target = target if target in others else None
+        self.schema = dict(table.schema)
+        """After `survey`, a column of text that is all plain numbers counts as Float64."""
+        self._counted = Counted()
+        """As it stood before this table."""
+        self._stashed: tuple[Stash, list[tuple[Ticket, Ticket]]] | None = None
+        """The keys and cells of each chunk of a text file."""
+        self._numbers: set[str] = set()
+        """The columns whose spelling the stash has lost."""
 
     @property
     def has_origins(self) -> bool:
@@ -89,33 +102,78 @@ class Layout:
         """Return a column's decimal mark, if anything shows it."""
         return self._spec.decimal or self._decimal_marks.get(column)
 
-    def origins(self, chunk: Chunk) -> Iterator[tuple[Origin, Chunk]]:
+    def origins(self, keys: pl.DataFrame) -> list[Origin]:
+        """Return the different origins of some rows, in the order in which they first come."""
+        if not self._by:
+            return [self._origin(())]
+        return list(map(self._origin, keys[self._by].unique(maintain_order=True).iter_rows()))
+
+    def parted(self, chunk: Chunk) -> Iterator[tuple[Origin, Chunk]]:
         """Part a chunk by origin."""
-        by = [key for key in Origin._fields if key in self._keys]
-        fixed = {"device": self._from_name.get("device", ""), "channel": ""}
-        if not by:
-            yield Origin(**fixed), chunk
+        if not self._by:
+            yield self._origin(()), chunk
             return
-        groups = chunk.keys.with_row_index().group_by(by, maintain_order=True).agg("index")
+        groups = chunk.keys.with_row_index().group_by(self._by, maintain_order=True).agg("index")
         order = groups["index"].explode()
         keys, cells, start = chunk.keys[order], chunk.cells[order], 0
         for *names, size in groups.with_columns(pl.col("index").list.len()).iter_rows():
-            origin = Origin(**fixed | dict(zip(by, names, strict=True)))
-            yield origin, Chunk(keys.slice(start, size), cells.slice(start, size))
+            yield self._origin(names), Chunk(keys.slice(start, size), cells.slice(start, size))
             start += size
 
-    def chunks(
-        self, columns: Sequence[str], counted: Counter[tuple[str, ...]], tally: Tally | None = None
+    def survey(self, counted: Counted, tally: Tally, stash: Stash) -> Iterator[pl.DataFrame]:
+        """Yield the keys of the rows that can be placed, in the first pass over the table.
+
+        `counted` carries rows at a rate from file to file. Text is parsed here once and for all,
+        and kept in `stash` for the later passes.
+        """
+        self._counted = counted.copy() if self.clock is None else Counted()
+        if not self.table.is_text:
+            yield from (chunk.keys for chunk in self._parsed((), (), counted, tally))
+            return
+        columns = list(dict.fromkeys([*self._values, *filter(None, [self._target])]))
+        self._numbers, tickets = self._find_numbers(), []
+        throughout = set(self._numbers)
+        for chunk in self._parsed(columns, self._numbers, counted, tally):
+            tickets.append((stash.put(chunk.keys), stash.put(chunk.cells[[*columns, ROW]])))
+            throughout &= {cells.name for cells in chunk.cells if cells.dtype.is_float()}
+            yield chunk.keys
+        self._stashed = stash, tickets
+        self.schema |= dict.fromkeys(throughout, pl.Float64())
+
+    def chunks(self, columns: Sequence[str], spelt: Collection[str]) -> Iterator[Chunk]:
+        """Yield the rows that `survey` placed. Cells of the columns in `spelt` stay as written."""
+        if self._stashed is None or not self._numbers.isdisjoint(spelt):
+            yield from self._parsed(columns, (), self._counted.copy(), Tally())
+            return
+        stash, tickets = self._stashed
+        for keys, cells in tickets:
+            yield Chunk(stash.get(keys), stash.get(cells, [*dict.fromkeys(columns), ROW]))
+
+    def _origin(self, names: Sequence[str]) -> Origin:
+        fixed = {"device": self._from_name.get("device", ""), "channel": ""}
+        return Origin(**fixed | dict(zip(self._by, names, strict=True)))
+
+    def _find_numbers(self) -> set[str]:
+        """Return the columns of text that begin as plain numbers, whose spelling will not count."""
+        if self._spec.value:  # Each channel of a long table holds its own kind of cell.
+            return set()
+        texts = [name for name in self._values if self.table.schema[name] == pl.String]
+        plain = plain_numbers(self.table.sample(texts))
+        declared = {*map(self.table.names.find, self._spec.text)}
+        return {name for name in plain if name not in declared and self.decimal(name) != ","}
+
+    def _parsed(
+        self, columns: Sequence[str], numbers: Collection[str], counted: Counted, tally: Tally
     ) -> Iterator[Chunk]:
-        """Yield the rows that can be placed. `counted` carries rows at a rate from file to file."""
-        for cells in self.table.chunks(list(dict.fromkeys([*self._key_columns, *columns]))):
-            chunk = self._place(cells, counted, tally or Tally())
+        wanted = list(dict.fromkeys([*self._key_columns, *columns]))
+        for cells in self.table.chunks(wanted, numbers):
+            chunk = self._place(cells, counted, tally)
             del cells
             if chunk.keys.height:
                 yield chunk
             del chunk
 
-    def _place(self, cells: pl.DataFrame, counted: Counter[tuple[str, ...]], tally: Tally) -> Chunk:
+    def _place(self, cells: pl.DataFrame, counted: Counted, tally: Tally) -> Chunk:
         keys = self._read_names(cells)
         faults = {f"no {key}": keys[key].is_null() for key in self._keys}
         if self.clock is None:
@@ -154,7 +212,7 @@ class Layout:
             names["site"] = pl.repeat(site, cells.height, eager=True)
         return pl.DataFrame(names)
 
-    def _count_rows(self, keys: pl.DataFrame, counted: Counter[tuple[str, ...]]) -> pl.Series:
+    def _count_rows(self, keys: pl.DataFrame, counted: Counted) -> pl.Series:
         assert self._spec.rate is not None
         numbers = np.empty(keys.height, dtype=np.int64)
         # Files of the same columns follow each other; files of other columns run side by side.
@@ -209,12 +267,8 @@ class Layout:
 def _as_names(cells: pl.Series) -> pl.Series:
     if cells.dtype.is_nested():
         raise UserError(f'column "{cells.name}": expected names, got {cells.dtype}.')
-    # Names come in long stretches, so each stretch is spelled once.
-    stretches = cells.rle().struct
-    names = stretches["value"]
+    names, repeats = runs(cells)
     if names.dtype.is_float():
         names = names.fill_nan(None).cast(pl.String).str.strip_suffix(".0")
     names = names.cast(pl.String).str.strip_chars().replace("", None)
-    return names.gather(
-        np.repeat(np.arange(len(names), dtype=np.uint32), stretches["len"].to_numpy())
-    )
+    return names.gather(np.arange(len(names), dtype=np.uint32).repeat(repeats))

@@ -23,6 +23,7 @@ from thinwire.recordings.cells import MAX_CATEGORIES, CellReader, Profile, find_
 from thinwire.recordings.layout import Chunk, Layout, Origin
 from thinwire.recordings.sources import RecordingsLike, open_tables
 from thinwire.recordings.spool import Spool
+from thinwire.recordings.stash import Stash
 from thinwire.recordings.survey import Survey
 from thinwire.recordings.table import ROW, Names, Table, hint
 from thinwire.recordings.times import settle_day_first
@@ -64,7 +65,8 @@ class Recording:
         self._spec = spec
         self.layouts = [Layout(table, spec, step_ns) for table in tables]
         settle_day_first([layout.clock for layout in self.layouts if layout.clock])
-        self._survey = Survey(self.layouts, spec, step_ns)
+        self._stash = Stash()
+        self._survey = Survey(self.layouts, spec, step_ns, self._stash)
         self.label = tables[0].label + " and the other recordings" * (len(tables) > 1)
         self.devices: dict[str, str] = {}
         """The device of each channel, where a column or a file name gives it."""
@@ -84,7 +86,7 @@ class Recording:
         return self
 
     def __exit__(self, *_: object) -> None:
-        """Nothing stays open: each pass removes its own temporary file."""
+        self._stash.close()
 
     @cached_property
     def rows(self) -> int:
@@ -167,7 +169,12 @@ class Recording:
                 slots.append(readers[key].read(chunk.cells[source], rows))
             return slots
 
-        for keys, groups, slots in self._sorted(set(columns), read, len(places)):
+        texts = {
+            name for name, it in zip(columns, channels, strict=True) if it.categories is not None
+        }
+        for keys, groups, slots in self._sorted(
+            self._chunks(set(columns), texts), read, len(places)
+        ):
             for stretch in stretches(keys, groups, slots):
                 blocks = stack(stretch) if len(held) == 1 else widen(stretch, places, names)
                 any_gone = any(reader.saw_gone for reader in readers.values())
@@ -177,17 +184,17 @@ class Recording:
 
     def _sorted(
         self,
-        columns: Collection[str],
+        chunks: Iterator[tuple[Layout, _Feed, Chunk]],
         read: Callable[[Layout, _Feed, Chunk], list[pl.Series]],
         width: int,
     ) -> Iterator[tuple[pl.DataFrame, Ints, list[pl.Series]]]:
         if self._survey.in_order and len(self._groups) == 1:
-            for layout, feed, chunk in self._chunks(columns):
+            for layout, feed, chunk in chunks:
                 yield chunk.keys, np.zeros(chunk.keys.height, np.int64), read(layout, feed, chunk)
                 del chunk
             return
         with Spool() as spool:
-            for layout, feed, chunk in self._chunks(columns):
+            for layout, feed, chunk in chunks:
                 slots = [slot.cast(pl.Float64) for slot in read(layout, feed, chunk)]
                 slots += [pl.Series(np.full(chunk.keys.height, np.nan))] * (width - len(slots))
                 groups = pl.Series("group", np.full(chunk.keys.height, feed.group, np.int32))
@@ -197,17 +204,15 @@ class Recording:
             for rows in spool.sorted():
                 yield rows, rows["group"].to_numpy(), rows.get_columns()[3:]
 
-    def _chunks(self, columns: Collection[str]) -> Iterator[tuple[Layout, _Feed, Chunk]]:
-        counted: Counter[tuple[str, ...]] = Counter()
+    def _chunks(self, columns: set[str], spelt: set[str]) -> Iterator[tuple[Layout, _Feed, Chunk]]:
+        """Yield the cells of `columns`. Numbers in those of `spelt` stay as they were written."""
         for layout, feeds in zip(self.layouts, self._feeds, strict=True):
-            sources = [
-                source
-                for feed in feeds.values()
-                for name, source in feed.columns.items()
-                if name in columns
-            ]
-            for whole in layout.chunks(sources, counted):
-                for origin, chunk in layout.origins(whole):
+            pairs = [pair for feed in feeds.values() for pair in feed.columns.items()]
+            sources = [source for name, source in pairs if name in columns]
+            for whole in layout.chunks(
+                sources, {source for name, source in pairs if name in spelt}
+            ):
+                for origin, chunk in layout.parted(whole):
                     if origin not in feeds:
                         raise UserError(f"{layout.table.label} changed while it was being read.")
                     yield layout, feeds[origin], chunk
@@ -222,7 +227,7 @@ class Recording:
                 known = earlier.find(name)
                 name = name if known is None or known in given else known
                 columns[name] = source
-                self._dtypes.setdefault(name, set()).add(layout.table.schema[source])
+                self._dtypes.setdefault(name, set()).add(layout.schema[source])
                 if origin.device:
                     self.devices[name] = origin.device
             group = self._groups.setdefault(frozenset(columns), len(self._groups))
@@ -246,7 +251,7 @@ class Recording:
 
     def _profile(self, columns: set[str], declared: set[str]) -> dict[str, Profile]:
         profiles: dict[str, Profile] = defaultdict(Profile)
-        for _, feed, chunk in self._chunks(columns):
+        for _, feed, chunk in self._chunks(columns, declared):
             for name in columns & feed.columns.keys():
                 profiles[name].add(chunk.cells[feed.columns[name]], self._spec, name in declared)
         return profiles

@@ -7,17 +7,15 @@ therefore only read back, and overlapping runs cost one piece of memory each.
 """
 
 import re
-import tempfile
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
-from functools import cached_property
-from typing import IO, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import polars as pl
 
 from thinwire.operators.blocks import Ints
+from thinwire.recordings.stash import Stash, Ticket
 
 MEMORY_BYTES = 16 << 20
 PIECES_A_RUN = 32
@@ -38,8 +36,7 @@ def site_order(site: str) -> tuple[tuple[str | tuple[int, str], ...], str]:
 class _Piece(NamedTuple):
     site: str
     time: int
-    offset: int
-    size: int
+    ticket: Ticket
 
 
 class Spool:
@@ -50,7 +47,7 @@ class Spool:
         self._held: list[pl.DataFrame] = []
         self._held_bytes = 0
         self._runs: list[list[_Piece]] = []
-        self._cleanup = ExitStack()
+        self._stash = Stash()
 
     def __enter__(self) -> Self:
         return self
@@ -61,7 +58,7 @@ class Spool:
     def close(self) -> None:
         """Forget every row and give back the disk."""
         self._held, self._runs = [], []
-        self._cleanup.close()
+        self._stash.close()
 
     def add(self, frame: pl.DataFrame) -> None:
         """Take some rows. Every frame has the same columns."""
@@ -90,10 +87,6 @@ class Spool:
             ]
         yield from self._merge(self._runs)
 
-    @cached_property
-    def _file(self) -> IO[bytes]:
-        return self._cleanup.enter_context(tempfile.TemporaryFile(prefix="thinwire-"))
-
     def _spill(self) -> None:
         if not self._held:
             return
@@ -107,10 +100,7 @@ class Spool:
         for frame in frames:
             rows = max(frame.height * self._memory_bytes // PIECES_A_RUN // _size(frame), 1)
             for piece in frame.iter_slices(rows):
-                stored = piece.write_ipc_stream(None).getbuffer()
-                offset = self._file.seek(0, 2)
-                self._file.write(stored)
-                pieces.append(_Piece(piece["site"][0], piece["time"][0], offset, len(stored)))
+                pieces.append(_Piece(piece["site"][0], piece["time"][0], self._stash.put(piece)))
         return pieces
 
     def _merge(self, runs: list[list[_Piece]]) -> Iterator[pl.DataFrame]:
@@ -125,10 +115,9 @@ class Spool:
                 loaded, loaded_bytes = [rows[final:]], 0
                 if final:
                     yield rows[:final].drop(_RUN)
-            self._file.seek(piece.offset)
-            frame = pl.read_ipc_stream(self._file.read(piece.size))
+            frame = self._stash.get(piece.ticket)
             loaded.append(frame.with_columns(pl.lit(run, pl.UInt8).alias(_RUN)))
-            loaded_bytes += piece.size
+            loaded_bytes += piece.ticket.size
         yield _sort(pl.concat(loaded), _RUN).drop(_RUN)
 
 

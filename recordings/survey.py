@@ -1,4 +1,4 @@
-"""The first pass over a recording, which reads only times and names and refuses what is unclear."""
+"""The first pass over a recording, which looks at times and names and refuses what is unclear."""
 
 import logging
 from collections import Counter
@@ -9,8 +9,9 @@ import polars as pl
 
 from thinwire.bundle.recording_spec import RecordingSpec
 from thinwire.operators.errors import UserError
-from thinwire.recordings.layout import UNREADABLE_TIME, Layout, Origin, Tally
+from thinwire.recordings.layout import UNREADABLE_TIME, Counted, Layout, Origin, Tally
 from thinwire.recordings.spool import in_order
+from thinwire.recordings.stash import Stash
 
 MAX_ORIGINS = 50_000
 SKETCH_SIZE = 1024
@@ -25,14 +26,16 @@ class OverlappingFiles(UserError):
 class Survey:
     """The size, order and origins of a recording's rows."""
 
-    def __init__(self, layouts: Sequence[Layout], spec: RecordingSpec, step_ns: int | None) -> None:
+    def __init__(
+        self, layouts: Sequence[Layout], spec: RecordingSpec, step_ns: int | None, stash: Stash
+    ) -> None:
         self.rows = 0
         self.in_order = True
         self.set_aside: Counter[str] = Counter()
         self.origins: list[dict[Origin, None]] = []
         """For each table."""
         self._last = pl.DataFrame(schema={"site": pl.String, "time": pl.Int64})
-        self._counted: Counter[tuple[str, ...]] = Counter()
+        self._counted, self._stash = Counted(), stash
         self._moment_ns = step_ns
         self._compare = len(layouts) > 1 and spec.files is None
         self._sketches: dict[frozenset[str], tuple[str, set[int]]] = {}
@@ -50,19 +53,19 @@ class Survey:
     def _read(self, layout: Layout) -> Tally:
         tally, rows, sketch = Tally(), 0, set[int]()
         origins: dict[Origin, None] = {}
-        for chunk in layout.chunks((), self._counted, tally):
-            rows += chunk.keys.height
-            origins |= {origin: None for origin, _ in layout.origins(chunk)}
+        for placed in layout.survey(self._counted, tally, self._stash):
+            rows += placed.height
+            origins |= dict.fromkeys(layout.origins(placed))
             if len(origins) > MAX_ORIGINS:
                 raise UserError(
                     f"{layout.table.label}: expected at most {MAX_ORIGINS:,} different names in "
                     "the columns that recording.device and recording.channel name."
                 )
-            keys = chunk.keys[["site", "time"]]
+            keys = placed[["site", "time"]]
             self.in_order = self.in_order and in_order(pl.concat([self._last, keys]))
             self._last = keys[-1:]
             if self._compare:
-                sketch = _smallest(sketch | self._sketch(chunk.keys))
+                sketch = _smallest(sketch | self._sketch(placed))
         self.rows += rows
         self.origins.append(origins)
         self._report(layout, tally, rows)

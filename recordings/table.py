@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -59,10 +59,17 @@ class Table(ABC):
     """What messages call it."""
     path: Path | None = None
     schema: dict[str, pl.DataType]
+    is_text = False
+    """Whether every pass has to parse all of it again."""
 
     @abstractmethod
-    def chunks(self, columns: Sequence[str]) -> Iterator[pl.DataFrame]:
-        """Yield `columns` and `ROW`."""
+    def chunks(
+        self, columns: Sequence[str], numbers: Collection[str] = ()
+    ) -> Iterator[pl.DataFrame]:
+        """Yield `columns` and `ROW`.
+
+        A column of text in `numbers` may come as Float64, in chunks where it holds nothing else.
+        """
 
     def sample(self, columns: Sequence[str]) -> pl.DataFrame:
         """Return the first rows."""
@@ -93,7 +100,9 @@ class TypedTable(Table):
             self.schema = dict(frame.collect_schema())
             self._rows = frame.select(pl.len()).collect().item()
 
-    def chunks(self, columns: Sequence[str]) -> Iterator[pl.DataFrame]:
+    def chunks(
+        self, columns: Sequence[str], numbers: Collection[str] = ()
+    ) -> Iterator[pl.DataFrame]:
         # Slices hold less memory than polars' own batches, which read far ahead.
         row_bytes = 8 + sum(4 if self.schema[name] == pl.Float32 else 8 for name in columns)
         size = min(CHUNK_BYTES // row_bytes + 1, CHUNK_ROWS)

@@ -10,7 +10,7 @@ from thinwire.bundle.recording_spec import TIME_UNITS_NS, RecordingSpec
 from thinwire.operators.errors import UserError
 from thinwire.recordings.table import Table
 
-MAX_SPELLINGS = 16
+MAX_SPELLINGS = 32
 """How many ways of writing a time are tried on one chunk."""
 
 _MAX_NS = 9 * 10**18
@@ -132,6 +132,16 @@ def settle_day_first(clocks: Sequence["Clock"]) -> None:
         )
 
 
+def _quick_pattern(text: str, day_first: bool) -> str | None:
+    """Return a pattern of fixed width if there is one, which polars reads several times faster."""
+    pattern, match = _pattern(text, day_first), _match(text)
+    if pattern is None or match is None:
+        return None
+    if (digits := len(match["f"] or ".") - 1) in (3, 6, 9):
+        pattern = pattern.replace("%.f", f".%{digits}f")
+    return pattern.replace("%#z", match["z"]) if match["z"] in ("Z", "+00:00") else pattern
+
+
 def _pattern(text: str, day_first: bool) -> str | None:
     """Return the strftime pattern that reads `text`."""
     if (match := _match(text)) is None:
@@ -240,7 +250,7 @@ class Clock:
         if re.search("%[HI]", pattern) and "%M" not in pattern:
             texts, pattern = texts + " 00", pattern + " %M"
         try:
-            times = texts.str.to_datetime(pattern, time_unit="us", strict=False)
+            times = texts.str.to_datetime(pattern, time_unit="us", strict=False, cache=False)
         except pl.exceptions.PolarsError as error:
             reason = str(error).partition("\n")[0]
             raise UserError(f'recording.time_format: cannot use "{pattern}": {reason}') from error
@@ -254,7 +264,7 @@ class Clock:
         left = texts.is_not_null().arg_true()
         tried: set[str | None] = {None}
         while len(left) and len(tried) <= MAX_SPELLINGS:
-            patterns = (_pattern(text, self.day_first) for text in texts[left[:100]])
+            patterns = (_quick_pattern(text, self.day_first) for text in texts[left[:100]])
             if (pattern := next((each for each in patterns if each not in tried), None)) is None:
                 break
             tried.add(pattern)
@@ -266,7 +276,7 @@ class Clock:
 
 
 def _is_zoneless(pattern: str) -> bool:
-    return not re.search(r"%[#:]*z|%[s+]|Z$", pattern)
+    return not re.search(r"%[#:]*z|%[s+]|(Z|\+00:00)$", pattern)
 
 
 def _nanoseconds(times: pl.Series) -> pl.Series:

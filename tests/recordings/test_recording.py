@@ -225,6 +225,29 @@ def test_long_tables_and_files_by_device_give_the_wide_rows(tmp_path):
         assert recording.rows == wide.height
 
 
+def late(tmp_path, cells, **keys):
+    """Open a column that holds plain numbers for longer than the sample and many chunks."""
+    lines = [f"{n},{cell}" for n, cell in enumerate(["007"] * 2100 + cells)]
+    return opened(saved(tmp_path, "\n".join(["n,x", *lines])), rate=1, **keys)
+
+
+def test_a_column_that_begins_as_plain_numbers_may_go_on_as_anything(tmp_path, tiny_chunks):
+    found = rows(late(tmp_path, ["NA", "offline", " 2.5 ", "on"] + ["3"] * 900), "x")
+    assert [row[2] for row in found] == [7] * 2100 + [None, "gone", 2.5, 1] + [3] * 900
+    found = rows(late(tmp_path, ["left"] * 2200), "x")
+    assert [row[2] for row in found] == ["007"] * 2100 + ["left"] * 2200
+    assert late(tmp_path, [], text=["x"]).categories("x") == ("007",)
+    with pytest.raises(UserError, match=r'row 2102, column "x": expected numbers with no unit'):
+        rows(late(tmp_path, ["7 kW"] * 900), "x")
+
+
+def test_a_text_file_is_parsed_only_once(tmp_path):
+    path = saved(tmp_path, CLEAN)
+    recording = opened(path)
+    path.unlink()
+    assert rows(recording) == rows(recording) == EXPECTED
+
+
 def test_a_long_export_keeps_repeats_and_markers(tmp_path):
     text = (
         f"entity_id,state,last_changed\nsensor.t,1,{FIRST}\nsensor.t,2,{FIRST}\n"
