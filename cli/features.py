@@ -14,8 +14,9 @@ from thinwire.cli.console import PATH, option, result, thinwire_command
 def command(pipeline: Path, recordings: tuple[Path, ...], output: Path) -> None:
     """Write the features that the devices will compute, to train your own model on."""
     from thinwire.factoring.table import feature_table
-    from thinwire.recordings.writer import TableWriter
+    from thinwire.recordings.writer import TableWriter, check_output
 
+    check_output(output, [pipeline, *recordings])
     with TableWriter(output) as writer:
         table = feature_table(pipeline, list(recordings))
         writer.write(table.to_frame())

@@ -48,12 +48,10 @@ def command(
     MODEL is XGBoost JSON or UBJ, LightGBM text, a skops file, or with --allow-pickle a pickle.
     """
     from thinwire.factoring.split import split
+    from thinwire.recordings.writer import check_output
 
     recordings = [*data, *more_data]
-    if output.resolve() in {
-        path.resolve() for path in (pipeline, model, expect or model, *recordings)
-    }:
-        raise click.UsageError(f"{output} is one of the inputs. Give -o another name.")
+    check_output(output, [pipeline, model, expect, *recordings])
     if any("=" not in given for given in categories):
         raise click.UsageError("--categories: expected FEATURE=A,B,...")
     bundle = split(

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from collections.abc import Iterable
 from os import PathLike
 from pathlib import Path
 from typing import IO, Self
@@ -18,8 +19,10 @@ MEMORY_BYTES = 2 << 20
 _FORMULA = r"^\s*[=+\-@]|^[\t\r]"
 
 
-def check_output(path: Path) -> None:
-    """Refuse, before any work is done, a path at which no file can be written."""
+def check_output(path: Path, inputs: Iterable[Path | None] = ()) -> None:
+    """Refuse, before any work is done, a path that cannot be written or is one of `inputs`."""
+    if path.exists() and any(given and given.exists() and path.samefile(given) for given in inputs):
+        raise UserError(f"{path} is one of the inputs. Give -o another name.")
     if path.is_dir():
         raise UserError(f"{path}: expected a file name, got a folder.")
     if not path.parent.is_dir():

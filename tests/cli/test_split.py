@@ -53,6 +53,8 @@ def test_split_writes_a_bundle_and_prints_its_report(run):
         (SPLIT, "model.ubj: the model has no names"),
         ([*NAMED, "--categories", "a_mode"], "expected FEATURE=A,B"),
         ([*NAMED, "-o", "site1.csv"], "is one of the inputs"),
+        ([*NAMED, "-o", "nowhere/out.tw"], "there is no folder"),
+        (["features", "thinwire.toml", "site1.csv", "-o", "site1.csv"], "is one of the inputs"),
         ([name.replace(".ubj", ".json") for name in NAMED], "model.json: No such file"),
     ],
 )
