@@ -1,6 +1,6 @@
 """Compares a bundle with the library that its model came from, before anyone relies on it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -33,7 +33,8 @@ def compare(
     step = max(_CHUNK_VALUES // max(len(model.front.sources), len(raw)), 1)
     for start in range(0, raw.shape[1], step):
         rows = raw[:, start : start + step]
-        ours, theirs = _scores(bundle, model, rows), model.scores(rows)
+        features = dict(zip(model.names, rows, strict=True))
+        ours, theirs = scores_of(bundle, features), model.scores(rows)
         # Scores that are all tiny must not pass for being tiny.
         unit = min(float(np.abs(theirs).max()), 1.0)
         allowed = rounding(rows) if rounding else TOLERANCE * np.maximum(np.abs(theirs), unit)
@@ -45,9 +46,8 @@ def compare(
     return largest
 
 
-def _scores(bundle: Bundle, model: BoundModel, raw: Floats) -> Scores:
+def scores_of(bundle: Bundle, features: Mapping[str, Floats]) -> Scores:
     """Like `Bundle.scores`, but with calendar features as given, so that they can be crafted."""
-    features = dict(zip(model.names, raw, strict=True))
     stack, calendar = [bundle.partials(features)], bundle.cloud.calendar
     if calendar.encoder:
         stack.append(

@@ -1,5 +1,6 @@
 """Compares the table that a model was trained on with the features that devices will compute."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -8,6 +9,7 @@ import numpy as np
 
 from thinwire.bundle.bundle import Bundle
 from thinwire.bundle.recording_spec import RecordingSpec
+from thinwire.factoring.check import scores_of
 from thinwire.factoring.table import UNSEEN, FeatureTable
 from thinwire.operators.blocks import Bools, Floats, Ints
 from thinwire.operators.channels import Channel
@@ -18,10 +20,12 @@ from thinwire.recordings.sources import open_tables
 
 _ROUNDING = 1e-6
 
+_log = logging.getLogger(__name__)
+
 
 def compare_features(
     expect: RecordingsLike, table: FeatureTable, bundle: Bundle, names: Sequence[str]
-) -> dict[str, int]:
+) -> dict[str, float]:
     """Refuse the first of `names` that differs by more than rounding, or say what was compared."""
     with _open(expect, table) as recording:
         rows, values, skipped = _matching_rows(recording, table, names)
@@ -35,12 +39,25 @@ def compare_features(
         if differs.any():
             raise _difference(recording.label, table, name, rows, theirs[name], differs)
         rounding += int(unequal.sum())
+    flips = _flips(bundle, ours, theirs)
+    changed, largest = _changes(bundle, ours, theirs, np.flatnonzero(np.any([*flips.values()], 0)))
+    if changed:
+        _log.warning(
+            f"{recording.label}: the bundle predicts {changed:,} of {len(rows):,} rows differently "
+            f"from the model on this table, by up to {largest:.3g}. The model has thresholds "
+            f'between values of "{max(flips, key=lambda name: flips[name].sum())}"'
+            f"{' and others' * (len(flips) > 1)} that differ only by rounding, such as pandas' "
+            "running sums leave, and no device can repeat that. To make every prediction the "
+            "same, train on the table that `thinwire features` writes."
+        )
     return {
         "rows": len(rows),
         "rows_skipped": skipped,
         "features": len(names),
         "rounding": rounding,
-        "flipped_codes": _flipped_codes(bundle, ours, theirs),
+        "flipped_codes": sum(int(flipped.sum()) for flipped in flips.values()),
+        "changed_predictions": changed,
+        "largest_change": largest,
     }
 
 
@@ -127,13 +144,36 @@ def _place(table: FeatureTable, row: int) -> str:
     return f'site "{table.sites[table.site_index[row]]}" at {spelt} UTC'
 
 
-def _flipped_codes(bundle: Bundle, ours: Mapping[str, Floats], theirs: Mapping[str, Floats]) -> int:
-    flipped = 0
+def _flips(
+    bundle: Bundle, ours: Mapping[str, Floats], theirs: Mapping[str, Floats]
+) -> dict[str, Bools]:
+    """Return, for each feature that is sent as a code, the rows where rounding changes it."""
+    flips: dict[str, Bools] = {}
     for part in (*bundle.parts.values(), bundle.cloud.calendar):
         if part.encoder and part.encoder.alphabets is not None:
+            names = [feature.name for feature in part.features]
             one, other = (
-                part.encoder.encode(np.stack([values[f.name] for f in part.features]))
+                part.encoder.encode(np.stack([values[name] for name in names]))
                 for values in (ours, theirs)
             )
-            flipped += int((one != other).sum())
-    return flipped
+            flips |= dict(zip(names, one != other, strict=True))
+    return {name: flipped for name, flipped in flips.items() if flipped.any()}
+
+
+def _changes(
+    bundle: Bundle, ours: Mapping[str, Floats], theirs: Mapping[str, Floats], rows: Ints
+) -> tuple[int, float]:
+    """Return how many of `rows` are predicted differently, and the most that any figure moves."""
+    if not len(rows):
+        return 0, 0.0
+    one, other = (
+        bundle.cloud.output.outcome(scores_of(bundle, {n: row[rows] for n, row in values.items()}))
+        for values in (ours, theirs)
+    )
+    moved = np.abs(one.prediction.astype(np.float64) - other.prediction)
+    if bundle.cloud.output.classes is not None:
+        moved = np.minimum(moved, 1)
+    changed = moved > 0
+    if one.probabilities is not None and other.probabilities is not None:
+        moved = np.abs(one.probabilities - other.probabilities).max(axis=0)
+    return int((changed | (moved > 0)).sum()), float(moved.max())

@@ -25,14 +25,19 @@
     checked      against the source library: `rows` of the data, `crafted_rows`, `thresholds` in
                  the model, `thresholds_checked` and the `largest_difference` of a raw score
     expected     with `expect`: `rows` and `features` compared, `rounding` (values that differ
-                 by rounding alone), `flipped_codes` (codes that this changes) and `rows_skipped`
+                 by rounding alone), `flipped_codes` (codes that this changes),
+                 `changed_predictions`, their `largest_change`, and `rows_skipped`
 """
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from thinwire.bundle.bundle import Bundle, Node
+from thinwire.factoring.sent import Sent
 from thinwire.factoring.table import FeatureTable
 from thinwire.operators.blocks import Evidence, Ints, Partials, Run
 from thinwire.operators.frames import mixed_radix_bytes, peek
@@ -47,29 +52,42 @@ _SILENT_PREDICTIONS = 200_000
 
 def measure(bundle: Bundle, table: FeatureTable) -> dict[str, Any]:
     """Return the keys that do not depend on the model's family."""
+    return {
+        "rows": len(table),
+        **measure_bytes(bundle, table),
+        "unused": [
+            name for name, part in bundle.parts.items() if part.channels and not part.encoder
+        ],
+        "calendar": [feature.name for feature in bundle.cloud.calendar.features],
+    } | _silence(bundle, table)
+
+
+def measure_bytes(bundle: Bundle, table: FeatureTable) -> dict[str, Any]:
+    """Return `frame_ticks`, `bytes` and `nodes`."""
     pipeline = table.pipeline
     senders = [node for node in map(bundle.node, pipeline.devices) if node.devices]
     frame_ticks = min(pipeline.frame_ticks, *(node.frames.max_ticks for node in senders))
     rows, bounds = _sample_frames(table, frame_ticks)
-    framed = table.take(rows)
+    sent, framed = Sent(bundle, table, rows), replace(table, values={}).take(rows)
     nodes: dict[str, dict[str, Any]] = {
-        node.name: {"parent": pipeline.devices[node.name].parent} | _link(node, framed, bounds)
+        node.name: {"parent": pipeline.devices[node.name].parent}
+        | _link(node, sent.by_node[node.name], framed, bounds)
         for node in senders
     }
     links = [nodes[node.name]["bytes"] for node in bundle.inputs]
     return {
-        "rows": len(table),
         "frame_ticks": frame_ticks,
         "bytes": {
             key: None if links[0][key] is None else sum(link[key] or 0 for link in links)
             for key in links[0]
         },
         "nodes": nodes,
-        "unused": [
-            name for name, part in bundle.parts.items() if part.channels and not part.encoder
-        ],
-        "calendar": [feature.name for feature in bundle.cloud.calendar.features],
-    } | _silence(bundle, table)
+    }
+
+
+def frame_sample(table: FeatureTable) -> FeatureTable:
+    """Return whole frames of a table, as many as `measure_bytes` uses."""
+    return table.take(_sample_frames(table, table.pipeline.frame_ticks)[0])
 
 
 def spread(count: int, most: int) -> Ints:
@@ -82,8 +100,27 @@ def spread(count: int, most: int) -> Ints:
 
 def with_past(bundle: Bundle, table: FeatureTable, rows: Ints) -> tuple[FeatureTable, Ints]:
     """Return some rows with those that the head looks back on, and where the former are."""
-    needed = np.unique((rows - np.arange(bundle.cloud.look_back)[:, None]).clip(min=0))
+    needed = _past(bundle, rows)
     return table.take(needed), needed.searchsorted(rows)
+
+
+def predictor(
+    bundle: Bundle, table: FeatureTable, rows: Ints
+) -> Callable[[str | None], NDArray[Any]]:
+    """Encode some rows, and return what predicts them with a given device silent, or none."""
+    needed = _past(bundle, rows)
+    sent, chosen = Sent(bundle, table, needed), needed.searchsorted(rows)
+
+    def predict(silent: str | None) -> NDArray[Any]:
+        sites, ticks = table.site_index[needed], table.ticks[needed]
+        stacked = bundle.with_history(sent.stacked(silent), sites, ticks)
+        return bundle.predict(stacked[:, chosen], ticks[chosen]).prediction
+
+    return predict
+
+
+def _past(bundle: Bundle, rows: Ints) -> Ints:
+    return np.unique((rows - np.arange(bundle.cloud.look_back)[:, None]).clip(min=0))
 
 
 def _sample_frames(table: FeatureTable, frame_ticks: int) -> tuple[Ints, Ints]:
@@ -91,14 +128,14 @@ def _sample_frames(table: FeatureTable, frame_ticks: int) -> tuple[Ints, Ints]:
     index = np.arange(len(table))
     since_start = index - np.maximum.accumulate(np.where(table.starts, index, 0))
     firsts = np.flatnonzero(since_start % frame_ticks == 0)
-    chosen = spread(len(firsts), min(_MAX_FRAMES, _MAX_FRAMED_TICKS // frame_ticks))
+    chosen = spread(len(firsts), min(_MAX_FRAMES, _MAX_FRAMED_TICKS // frame_ticks or 1))
     lengths = np.diff(firsts, append=len(table))[chosen]
     bounds = np.concatenate([[0], lengths.cumsum()])
     return np.arange(bounds[-1]) + (firsts[chosen] - bounds[:-1]).repeat(lengths), bounds
 
 
-def _link(node: Node, framed: FeatureTable, bounds: Ints) -> dict[str, Any]:
-    partials, count = node.partials(framed.values), len(framed)
+def _link(node: Node, partials: Partials, framed: FeatureTable, bounds: Ints) -> dict[str, Any]:
+    count = len(framed)
     heard = [np.logical_or.reduceat(framed.present[name], bounds[:-1]) for name in node.devices]
     evidence = np.where(heard, Evidence.PRESENT, Evidence.ABSENT).astype(np.uint8).T
     runs = [
@@ -167,29 +204,23 @@ def _entropies(partials: Partials, bounds: Ints) -> Any:
 
 def _silence(bundle: Bundle, table: FeatureTable) -> dict[str, Any]:
     most = min(max(_SILENT_PREDICTIONS // len(bundle.devices), 200), _MAX_SILENT_ROWS)
-    needed, chosen = with_past(bundle, table, spread(len(table), most))
-    sample = needed.take(chosen)
-    output = bundle.cloud.output
-    sent = [node.partials(needed.values) for node in bundle.inputs]
+    rows, output = spread(len(table), most), bundle.cloud.output
+    predict = predictor(bundle, table, rows)
 
-    def predict(stack: list[Partials]) -> tuple[Any, dict[str, Any] | None]:
-        stacked = bundle.with_history(np.concatenate(stack), needed.site_index, needed.ticks)
-        prediction = bundle.predict(stacked[:, chosen], sample.ticks).prediction
-        if sample.target is None:
-            return prediction, None
+    def scored(prediction: NDArray[Any]) -> dict[str, Any] | None:
+        if table.target is None:
+            return None
         scorer = Scorer(output)
-        scorer.add(prediction, sample.target, sample.target_categories)
-        return prediction, scorer.result()
+        scorer.add(prediction, table.target[rows], table.target_categories)
+        return scorer.result()
 
-    full, full_score = predict(sent)
-    silent = {}
-    for i, node in enumerate(bundle.inputs):
-        for device in node.devices:
-            without = node.partials(needed.values, {device})
-            prediction, score = predict([*sent[:i], without, *sent[i + 1 :]])
-            if output.classes is None:
-                change = {"rmse": float(np.sqrt(np.square(prediction - full, dtype=float).mean()))}
-            else:
-                change = {"agreement": float((prediction == full).mean())}
-            silent[device] = change | {"score": score and score["value"]}
-    return {"score": full_score, "silent": silent}
+    full, silent = predict(None), {}
+    for device in bundle.devices:
+        prediction = predict(device)
+        if output.classes is None:
+            change = {"rmse": float(np.sqrt(np.square(prediction - full, dtype=float).mean()))}
+        else:
+            change = {"agreement": float((prediction == full).mean())}
+        score = scored(prediction)
+        silent[device] = change | {"score": score and score["value"]}
+    return {"score": scored(full), "silent": silent}

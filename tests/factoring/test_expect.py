@@ -61,7 +61,7 @@ def test_the_table_that_features_writes_agrees_to_the_bit():
     assert (report["rows"], report["rounding"], report["flipped_codes"]) == (len(DATA), 0, 0)
 
 
-def test_rounding_that_crosses_a_threshold_is_counted():
+def test_rounding_that_crosses_a_threshold_is_counted_and_the_fix_is_given(caplog):
     own = features(PIPELINE, DATA).to_pandas().dropna()
     nudged = own.assign(x_mean=own["x_mean"] * (1 + 9e-7))
     exact = DecisionTreeRegressor().fit(
@@ -69,6 +69,10 @@ def test_rounding_that_crosses_a_threshold_is_counted():
     )
     report = split(PIPELINE, exact, DATA, expect=nudged).cloud.report["expected"]
     assert report["flipped_codes"] == report["rounding"] == len(own)
+    assert (report["changed_predictions"], report["largest_change"]) == (len(own), 1)
+    assert f"predicts {len(own)} of {len(own)} rows differently" in caplog.text
+    assert '"x_mean"' in caplog.text
+    assert "thinwire features" in caplog.text
 
 
 def test_the_first_feature_that_differs_is_named_with_its_row_and_both_values():
