@@ -17,7 +17,7 @@ _SMALLEST_FRAME_BYTES = 48
 
 
 def revising_s(pipeline: Pipeline) -> float:
-    """For how long open ticks are kept: as long as a default outbox takes to fill, at its slowest."""
+    """For how long open ticks are kept: the longest that a default outbox can take to fill."""
     frame_s = pipeline.frame_ticks * pipeline.hop_ns / 1e9
     return max(DEFAULT_LIMIT_BYTES / _SMALLEST_FRAME_BYTES * frame_s, 30 * 86_400)
 
