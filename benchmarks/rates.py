@@ -106,8 +106,9 @@ def highest_rate(
         stage = _stage(label, rig, at_rate(rig, rate, seconds), Thresholds(), link)
         if stage.held:
             return rate
-        # A second of backlog in so many tells how far over the limit it was.
-        rate *= 1 - min(1 / stage.seconds, 0.2) - 0.02 * attempt**2
+        # How fast the backlog grew tells how far over the limit it was.
+        excess = (stage.added_latency_s["p99"] or math.inf) / stage.seconds
+        rate *= 1 - min(excess, 0.2) - 0.015 * attempt**2
     raise SystemExit(f"{label}: no rate was held for {seconds:g} s. Is the machine busy?")
 
 

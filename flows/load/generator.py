@@ -39,11 +39,6 @@ class Generator:
         """How long after they were due frames reached their uplink."""
         self._swept_s = 0.0
         count = min(connections or self._connections_needed(), len(self._links))
-        if count > MAX_CONNECTIONS:
-            raise UserError(
-                f"expected at most {MAX_CONNECTIONS:,} connections, got {count:,}. "
-                "Lower --connections or --sites."
-            )
         self._line_of = [link * count // len(self._links) for link in range(len(self._links))]
         self._outboxes: list[Outbox] = []
         self._uplinks: list[Uplink] = []

@@ -72,8 +72,8 @@ def own_jobs(
     with ExitStack() as stack:
         for topic in (topics.kafka_frames, topics.kafka_predictions):
             cluster.ensure_topic(topic, retention_ms=RETENTION_MS)
-            _empty(cluster, topic)
-            stack.callback(_empty, cluster, topic)
+            empty_topic(cluster, topic)
+            stack.callback(empty_topic, cluster, topic)
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="thinwire-load-")))
         bundle.save(path := folder / "bundle")
         both = [path, "--kafka", kafka]
@@ -84,7 +84,7 @@ def own_jobs(
         yield [stack.enter_context(job) for job in jobs]
 
 
-def _empty(cluster: KafkaCluster, topic: str) -> None:
+def empty_topic(cluster: KafkaCluster, topic: str) -> None:
     """Delete an earlier test's records, which a new cloud would otherwise work through first."""
     try:
         _, starts, stops = extent_of(cluster, topic)

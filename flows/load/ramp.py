@@ -1,11 +1,47 @@
 """Finding the highest rate that is held."""
 
 import math
+import time
 from collections.abc import Sequence
 
-from thinwire.flows.load.stage import Stage
+from thinwire.flows.load.rig import Rig, Watcher, plan
+from thinwire.flows.load.stage import Stage, Thresholds
+from thinwire.operators.errors import UserError
 
 CLOSE_ENOUGH = 1.07
+STAGES = 10
+"""A stage gets one of so many shares of the time."""
+
+
+def run_ramp(
+    rig: Rig,
+    sites: int | None,
+    start: float,
+    seconds: float,
+    thresholds: Thresholds,
+    watch: Watcher | None,
+) -> list[Stage]:
+    """Run stages until the limit is found or the time is up, each once the last has cleared."""
+    stages: list[Stage] = []
+    deadline_s = time.monotonic() + seconds
+    rate: float | None = start
+    while rate:
+        try:
+            period_s = plan(rig.tape, sites, rate, seconds).period_s
+        except UserError:
+            # The ramp has gone past what one test may ask for.
+            break
+        schedule = rig.schedule(sites, rate, math.ceil(seconds / STAGES / period_s) * period_s)
+        if stages:
+            spare_s = deadline_s - time.monotonic() - schedule.seconds
+            # Whole sites in real time cannot make every rate.
+            if spare_s < 0 or schedule.rate in [it.rate for it in stages]:
+                break
+            if not stages[-1].held and not rig.settles(spare_s):
+                break
+        stages.append(rig.run(schedule, thresholds, watch=watch, give_up=True))
+        rate = None if stages[-1].wrong else next_rate(stages)
+    return stages
 
 
 def highest_held(stages: Sequence[Stage]) -> Stage | None:

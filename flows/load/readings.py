@@ -18,7 +18,8 @@ MOST_TICKS = 20_000
 MOST_VALUES = 4_000_000
 SIMULATED_TICKS = 2000
 _BLOCK_STEPS = 4096
-_PERIODS_IN_STEPS = (30, 3000)
+_FASTEST_STEPS, _SLOWEST_STEPS = 30, 3000
+"""The periods of the waves that make up a simulated channel."""
 
 
 def recorded_features(bundle: Bundle, recordings: RecordingsLike) -> dict[str, Floats]:
@@ -40,7 +41,7 @@ def simulated_features(bundle: Bundle) -> dict[str, Floats]:
 
     random = np.random.default_rng(0)
     shape = (3, len(channels), 1)
-    periods = np.exp(random.uniform(*np.log(_PERIODS_IN_STEPS), shape))
+    periods = np.exp(random.uniform(np.log(_FASTEST_STEPS), np.log(_SLOWEST_STEPS), shape))
     phases = random.uniform(0, 1, shape)
 
     def blocks() -> Iterator[Readings]:

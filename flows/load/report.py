@@ -22,17 +22,17 @@ def span(seconds: float | None) -> str:
 def verdict(load: Load) -> list[str]:
     """Say whether the rate was held, and what stood in the way."""
     stage, limit = load.stage, load.limit
-    clock = "in real time" if stage.speed == 1 else f"at {stage.speed:,.3g} times real time"
+    clock = "in real time" if stage.speed == 1 else f"at {_number(stage.speed)} times real time"
     lines = [
-        f"{'Held' if stage.held else 'Not held:'} {_rate(stage.rate)} predictions a second "
-        f"for {stage.seconds:,.3g} s, from {stage.sites:,} simulated sites {clock}."
+        f"{'Held' if stage.held else 'Not held:'} {_number(stage.rate)} predictions a second "
+        f"for {_number(stage.seconds)} s, from {stage.sites:,} simulated sites {clock}."
     ]
     if load.failures:
         lines.append(f"Failed: {'; '.join(load.failures)}.")
     if load.ramp and limit is None:
         lines.append("The limit was not reached. Start from a higher --rate, or run for longer.")
     elif limit and limit is not stage:
-        lines.append(f"At {_rate(limit.rate)} a second, {'; '.join(limit.failures)}.")
+        lines.append(f"At {_number(limit.rate)} a second, {'; '.join(limit.failures)}.")
     if load.limited_by:
         lines.append(
             f"The test's own {load.limited_by} did not keep up, so the system may hold more. "
@@ -53,7 +53,7 @@ def figures(stage: Stage) -> list[tuple[str, str]]:
     body, payload, wire = (size / max(stage.sent, 1) for size in sizes)
     lost = "not counted" if stage.lost is None else f"{stage.lost:,}"
     return [
-        ("predictions", f"{stage.predictions:,}, {_rate(stage.predictions_per_second)} a second"),
+        ("predictions", f"{stage.predictions:,}, {_number(stage.predictions_per_second)} a second"),
         ("latency from the reading", latencies(stage.latency_s)),
         ("latency from its frame", latencies(stage.added_latency_s)),
         ("faults", f"lost {lost}, duplicated {stage.duplicated:,}, wrong {stage.wrong:,}"),
@@ -69,9 +69,9 @@ def stage_rows(load: Load) -> list[list[str]]:
     """Return a row under `STAGE_COLUMNS` for each stage."""
     return [
         [
-            _rate(it.rate),
+            _number(it.rate),
             f"{it.sites:,}",
-            _rate(it.predictions_per_second),
+            _number(it.predictions_per_second),
             *map(span, it.latency_s.values()),
             ("held" if it.held else "not held") + (f" ({it.limited_by})" if it.limited_by else ""),
         ]
@@ -84,7 +84,7 @@ def page(load: Load) -> str:
     stage, first, *rest = load.stage, *verdict(load)
     tiles = [
         ("Thresholds", "passed" if load.passed else "failed"),
-        ("Predictions a second", _rate(stage.predictions_per_second)),
+        ("Predictions a second", _number(stage.predictions_per_second)),
         ("p99 latency", span(stage.latency_s["p99"])),
         ("Lost or wrong", f"{(stage.lost or 0) + stage.wrong:,}"),
     ]
@@ -110,7 +110,7 @@ def page(load: Load) -> str:
         if load.ramp
         else None,
         shell.section(
-            f"At {_rate(stage.rate)} a second",
+            f"At {_number(stage.rate)} a second",
             shell.table(("", ""), figures(stage)),
             "Wire bytes are an estimate, with MQTT, TCP/IP and receipts, for a connection to "
             "each node.",
@@ -118,8 +118,8 @@ def page(load: Load) -> str:
     )
 
 
-def _rate(rate: float) -> str:
-    return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def _length_s(stage: Stage) -> float:

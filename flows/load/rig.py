@@ -61,17 +61,22 @@ class Rig:
         return plan(self.tape, sites, rate, seconds, prefix)
 
     def settle(self, within_s: float = START_WITHIN_S) -> None:
-        """Wait until frames become predictions promptly: the jobs are up, with no backlog."""
+        """Wait until the jobs are up and have no backlog."""
+        if not self.settles(within_s):
+            raise UserError(
+                f'no prediction came on "{self._topics.kafka_predictions}" in {within_s:.0f} s. '
+                "Are the bridge and cloud running, with this bundle and these brokers?"
+            )
+
+    def settles(self, within_s: float) -> bool:
+        """Whether, within so long, a few sites' frames come to be predicted promptly."""
         deadline_s, patience_s = time.monotonic() + within_s, 0.5
         while time.monotonic() < deadline_s:
             probe = self.schedule(_PROBE_SITES, _PROBE_SITES * self.tape.frame_ticks / 0.1, 0.1)
             if not self.run(probe, drain_s=patience_s, connections=1).lost:
-                return
+                return True
             patience_s *= 1.1
-        raise UserError(
-            f'no prediction came on "{self._topics.kafka_predictions}" within {within_s:.0f} s. '
-            "Are the bridge and cloud running, with this bundle and these brokers?"
-        )
+        return False
 
     def run(
         self,

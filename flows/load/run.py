@@ -1,8 +1,5 @@
 """A load test, from a bundle and the addresses of two brokers to a verdict."""
 
-import math
-import time
-from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -11,11 +8,11 @@ from thinwire.bundle.bundle import BundleLike, load_bundle
 from thinwire.bundle.keys import parse_duration
 from thinwire.edge.mqtt import MqttBroker, MqttConnection
 from thinwire.flows.kafka_reader import reached_by_user
+from thinwire.flows.load.generator import MAX_CONNECTIONS
 from thinwire.flows.load.jobs import own_jobs, renamed
-from thinwire.flows.load.ramp import highest_held, next_rate
+from thinwire.flows.load.ramp import highest_held, run_ramp
 from thinwire.flows.load.readings import recorded_features, simulated_features
 from thinwire.flows.load.rig import START_WITHIN_S, Rig, Watcher, plan
-from thinwire.flows.load.schedule import Schedule
 from thinwire.flows.load.stage import Stage, Thresholds
 from thinwire.flows.load.tape import Tape
 from thinwire.flows.round_trip import require_connected
@@ -23,7 +20,6 @@ from thinwire.operators.errors import UserError
 from thinwire.recordings.recording import RecordingsLike
 
 DEFAULT_SITES = 10
-RAMP_STAGES = 10
 RAMP_START_FRAMES = 250
 """A second."""
 DEPLOYED_WITHIN_S = 20.0
@@ -101,6 +97,10 @@ def load_test(
     for option, value in {"sites": sites, "rate": rate, "connections": connections}.items():
         if value is not None and not 1e-6 < value < 1e12:
             raise UserError(f"--{option}: expected a number above 0, got {value}.")
+    if connections and connections > MAX_CONNECTIONS:
+        raise UserError(
+            f"--connections: expected at most {MAX_CONNECTIONS:,}, got {connections:,}."
+        )
     seconds = _seconds("--duration", duration)
     thresholds = Thresholds(
         _seconds("--max-p99", max_p99) if max_p99 else None, max_lost, max_duplicated
@@ -131,13 +131,7 @@ def load_test(
             )
         stack.enter_context(closing(rig)).settle(DEPLOYED_WITHIN_S if deployed else START_WITHIN_S)
         if ramp and rate:
-            stages = _ramp(
-                rig,
-                sites,
-                rate,
-                seconds,
-                lambda it: rig.run(it, thresholds, watch=watch, give_up=True),
-            )
+            stages = run_ramp(rig, sites, rate, seconds, thresholds, watch)
         else:
             stages = [rig.run(rig.schedule(sites, rate, seconds), thresholds, watch=watch)]
 
@@ -157,29 +151,3 @@ def _seconds(option: str, duration: str) -> float:
     except UserError as error:
         raise UserError(f"{option}: {error}") from error
     raise UserError(f'{option}: expected more than nothing, got "{duration}".')
-
-
-def _ramp(
-    rig: Rig, sites: int | None, start: float, seconds: float, run: Callable[[Schedule], Stage]
-) -> list[Stage]:
-    """Run stages until the limit is found or the time is up, each once the last has cleared."""
-    stages: list[Stage] = []
-    deadline_s, rate = time.monotonic() + seconds, start
-    while True:
-        try:
-            period_s = plan(rig.tape, sites, rate, seconds).period_s
-            stage_s = math.ceil(seconds / RAMP_STAGES / period_s) * period_s
-            schedule = rig.schedule(sites, rate, stage_s)
-            if stages and not stages[-1].held and time.monotonic() + stage_s < deadline_s:
-                rig.settle(deadline_s - time.monotonic())
-        except UserError:
-            # The next rate is past what a test may ask for, or the backlog outlasts the time.
-            return stages
-        if stages and (
-            time.monotonic() + stage_s > deadline_s or schedule.rate in [it.rate for it in stages]
-        ):
-            return stages
-        stages.append(run(schedule))
-        if stages[-1].wrong or (following := next_rate(stages)) is None:
-            return stages
-        rate = following

@@ -39,8 +39,8 @@ class Schedule:
             )
         if not self.periods:
             raise UserError(
-                f"--duration: a frame takes {self.period_s:,.3g} s to fill, which is longer than "
-                f"{self.seconds:,.3g} s. Run for longer, or give both --sites and a higher --rate "
+                f"--duration: a frame takes {self.period_s:,.6g} s to fill, which is longer than "
+                f"{self.seconds:,.6g} s. Run for longer, or give both --sites and a higher --rate "
                 "to speed up the sites' clocks."
             )
         if self.predictions > MAX_PREDICTIONS or self.seconds > MAX_SECONDS:
