@@ -27,8 +27,9 @@ if __name__ == "__main__":
     ):
         for name in given.only:
             with running(name, mosquitto.url, kafka, smallest_codec()) as rig:
-                tape = rig.tape
-                turn_bytes = len(tape.nodes) * (tape.mean_body_bytes + _BYTES_AROUND_A_BODY)
-                guess = KBIT_S * 125 / turn_bytes * tape.frame_ticks
+                sample = rig.schedule(100, None, 1)
+                sizes = [size for turn in range(100) for _, size, _ in sample.frames(turn)]
+                site_bytes = (sum(sizes) + _BYTES_AROUND_A_BODY * len(sizes)) / 100
+                guess = KBIT_S * 125 / site_bytes * rig.tape.frame_ticks
                 rates[name] = highest_rate(name, rig, guess, given.seconds, link)
     conclude(rate_figures(rates, TARGETS))

@@ -18,7 +18,9 @@ from thinwire.operators.errors import UserError
 
 TOLERANCE = 1e-5
 """Absolute up to 1, and relative above."""
-_REST_S = 0.004
+_LEAST_REST_S, _MOST_REST_S = 0.004, 0.04
+_REST_SHARE = 0.1
+"""A fetch costs the same for one record as for many, so they are fewer while latency is high."""
 
 
 class Checker:
@@ -39,6 +41,8 @@ class Checker:
         self.behind = Latencies()
         """How long the checker had gone without catching up with Kafka."""
         self.last_s = 0.0
+        self.quickest_s = 0.0
+        """The least added latency of the latest records."""
 
     def check(self, records: Iterable[Any], now_s: float) -> None:
         """Take Kafka records that arrived at the schedule's `now_s`."""
@@ -75,6 +79,7 @@ class Checker:
         self.added.add(now_s - frame_s)
         self.late += int((now_s - reading_s > self._max_p99_s).sum())
         self.last_s = now_s if len(cells) else self.last_s
+        self.quickest_s = now_s - float(frame_s.max(initial=0))
         self.received += len(cells)
 
 
@@ -85,6 +90,7 @@ class Listener:
         self._topic = topic
         self._current: tuple[Checker, float] | None = None
         self._failure: BaseException | None = None
+        self._behind_since_s: float | None = None
         self._closed = threading.Event()
         self.lock = threading.Lock()
         """Held while a checker changes."""
@@ -111,28 +117,31 @@ class Listener:
         self._thread.join(5)
 
     def _run(self) -> None:
-        behind_since_s = 0.0
         try:
-            with closing(self._consumer) as consumer:
+            with closing(self._consumer):
                 while not self._closed.is_set():
-                    fetched = self._poll()
-                    now_s = time.monotonic()
-                    with self.lock:
-                        if self._current and fetched:
-                            checker, began_s = self._current
-                            records = [it for part in fetched.values() for it in part]
-                            checker.check(records, now_s - began_s)
-                            behind_s = time.monotonic() - (behind_since_s or now_s)
-                            checker.behind.add_one(behind_s, len(records))
-                    behind = any(
-                        (consumer.highwater(part) or 0) > records[-1].offset + 1
-                        for part, records in fetched.items()
-                    )
-                    behind_since_s = (behind_since_s or now_s) if behind else 0.0
-                    # A fetch costs the same for one record as for many.
-                    time.sleep(0 if behind else max(now_s + _REST_S - time.monotonic(), 0))
+                    if fetched := self._poll():
+                        time.sleep(self._hand_over(fetched))
         except BaseException as error:
             self._failure = error
+
+    def _hand_over(self, fetched: dict[Any, list[Any]]) -> float:
+        """Have records checked, and return how long to rest."""
+        now_s, rest_s = time.monotonic(), _LEAST_REST_S
+        since_s = self._behind_since_s or now_s
+        with self.lock:
+            if self._current:
+                checker, began_s = self._current
+                records = [it for part in fetched.values() for it in part]
+                checker.check(records, now_s - began_s)
+                checker.behind.add_one(time.monotonic() - since_s, len(records))
+                rest_s = min(max(_REST_SHARE * checker.quickest_s, rest_s), _MOST_REST_S)
+        behind = any(
+            (self._consumer.highwater(part) or 0) > records[-1].offset + 1
+            for part, records in fetched.items()
+        )
+        self._behind_since_s = since_s if behind else None
+        return 0 if behind else max(now_s + rest_s - time.monotonic(), 0)
 
     def _poll(self) -> dict[Any, list[Any]]:
         try:

@@ -11,7 +11,7 @@ from thinwire.edge.receipts import FULL, receipt_bytes
 from thinwire.edge.store import Store
 from thinwire.edge.tally import Tally
 from thinwire.edge.topics import RECEIPTS, Topics
-from thinwire.edge.uplink import MAX_WINDOW, Uplink
+from thinwire.edge.uplink import Uplink
 from thinwire.flows.load.latency import Latencies
 from thinwire.flows.load.schedule import Schedule
 from thinwire.flows.round_trip import require_connected
@@ -19,6 +19,8 @@ from thinwire.operators.errors import UserError
 from thinwire.operators.wire import Traffic, publish_bytes
 
 MAX_CONNECTIONS = 1000
+_LINKS_A_CONNECTION = 2000
+"""An uplink looks over all its links now and then, which must not hold up frames."""
 _FRAMES_AT_ONCE = 1000
 _SWEEP_S = 0.1
 """How often a connection with nothing to send looks at its receipts."""
@@ -38,7 +40,9 @@ class Generator:
         self.lag = Latencies()
         """How long after they were due frames reached their uplink."""
         self._swept_s = 0.0
-        count = min(connections or self._connections_needed(), len(self._links))
+        count = min(
+            connections or math.ceil(len(self._links) / _LINKS_A_CONNECTION), len(self._links)
+        )
         self._line_of = [link * count // len(self._links) for link in range(len(self._links))]
         self._outboxes: list[Outbox] = []
         self._uplinks: list[Uplink] = []
@@ -96,7 +100,8 @@ class Generator:
         schedule, links = self._schedule, len(self._links)
         topic_bytes = round(sum(map(len, self._links)) / links)
         between_s = schedule.period_s * self.turns * len(schedule.tape.nodes) / self.frames
-        each = self._frames_a_receipt(between_s)
+        receipts_s = schedule.tape.bundle.pipeline.receipts_ns / 1e9
+        each = min(math.ceil(receipts_s / between_s - 1e-6), FULL)
         return Traffic(
             frames,
             publish_bytes(topic_bytes, self.tally.counts["payload_bytes_sent"] / frames),
@@ -115,14 +120,3 @@ class Generator:
                 self.payload_bytes += len(payload)
                 yield first_link + slot, payload
         self.turns = stop
-
-    def _frames_a_receipt(self, between_s: float) -> int:
-        receipts_s = self._schedule.tape.bundle.pipeline.receipts_ns / 1e9
-        return min(math.ceil(receipts_s / between_s - 1e-6), FULL)
-
-    def _connections_needed(self) -> int:
-        """As few as leave each uplink's window room for all the frames that await a receipt."""
-        schedule = self._schedule
-        waiting = self._frames_a_receipt(schedule.period_s) + min(1 / schedule.period_s, FULL)
-        places = 1 + schedule.tape.mean_body_bytes // 512
-        return min(math.ceil(len(self._links) * waiting * places / MAX_WINDOW), MAX_CONNECTIONS)

@@ -1,9 +1,10 @@
 """Running stages of load against one pipeline's topics."""
 
+import gc
 import secrets
 import time
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
 
 from thinwire.edge.mqtt import MqttBroker
@@ -23,6 +24,7 @@ START_WITHIN_S = 120.0
 LONGEST_DRAIN_S = 120.0
 _ROUND_S = 0.004
 _SAMPLE_S = 1.0
+_YOUNG_OBJECTS = 10_000
 _PROBE_SITES = 24
 """Enough to reach most partitions."""
 
@@ -101,7 +103,8 @@ class Rig:
         lines = connections or self._connections
         with closing(Generator(schedule, self._broker, self._topics, lines)) as generator:
             run = _Run(schedule, generator, checker, self._listener, self._jobs, max_p99_s)
-            stage = run.play(watch, give_up, drain_s, self._broker.tls)
+            with _collecting_by_hand():
+                stage = run.play(watch, give_up, drain_s, self._broker.tls)
         stage = replace(stage, failures=failures_of(stage, thresholds))
         return replace(stage, limited_by=limit_of(stage, max(max_p99_s - schedule.hold_s, 0.1)))
 
@@ -114,6 +117,19 @@ def plan(
     if sites is None:
         sites, rate = max(round((rate or 0) * hop_s), 1), None
     return Schedule(tape, sites, 1.0 if rate is None else rate * hop_s / sites, seconds, prefix)
+
+
+@contextmanager
+def _collecting_by_hand() -> Iterator[None]:
+    """The collector would keep scanning unconfirmed frames, in pauses that pass for latency."""
+    was_enabled = gc.isenabled()
+    gc.collect(1)
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class _Run:
@@ -141,6 +157,8 @@ class _Run:
         now_s, hopeless = 0.0, False
         while checker.received < schedule.predictions and not hopeless:
             behind = self._generator.send(now_s)
+            if gc.get_count()[0] > _YOUNG_OBJECTS:
+                gc.collect(0)
             time.sleep(0 if behind else _ROUND_S)
             now_s = time.monotonic() - began_s
             if now_s >= self._sampled[0] + _SAMPLE_S:

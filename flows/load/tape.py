@@ -95,10 +95,6 @@ class Tape:
         sent = [np.flatnonzero([it is not None for it in bodies]) for bodies in self._bodies]
         return np.asarray(np.max([it[it.searchsorted(periods)] for it in sent], axis=0) - periods)
 
-    @cached_property
-    def mean_body_bytes(self) -> float:
-        return float(np.mean([len(it.content) for row in self._bodies for it in row if it]))
-
     def expected(self, places: Ints, played: Ints, ticks: Ints) -> Floats:
         """Return the offline answers, as `rows_of` lays them out.
 
