@@ -7,7 +7,9 @@ import numpy as np
 
 from thinwire.bundle.bundle import Bundle, Cloud, Node, Part
 from thinwire.factoring.report import measure
+from thinwire.factoring.sent import Sent
 from thinwire.factoring.table import FeatureTable
+from thinwire.operators.blocks import Partials
 from thinwire.operators.errors import UserError
 from thinwire.operators.family import Encoder, Head, Merger
 from thinwire.operators.output import Output
@@ -50,17 +52,18 @@ def assemble(
     parts = {name: part(name) for name in table.pipeline.devices}
     cloud = Cloud(head, output, part(None), look_back=look_back)
     untabled = Bundle(table.pipeline, dict(parts), cloud)
-    for node in map(untabled.node, table.pipeline.devices):
-        if node.devices and node.alphabets is not None:
-            tables = _learn(node, table)
-            parts[node.name] = replace(node.part, tables=tables)
+    nodes = map(untabled.node, table.pipeline.devices)
+    if coded := [node for node in nodes if node.devices and node.alphabets is not None]:
+        sent = Sent(untabled, table).by_node
+        for node in coded:
+            parts[node.name] = replace(node.part, tables=_learn(node, sent[node.name], table))
     report = {"model": description} | measure(Bundle(table.pipeline, parts, cloud), table)
     return Bundle(table.pipeline, parts, replace(cloud, report=report))
 
 
-def _learn(node: Node, table: FeatureTable) -> Tables:
+def _learn(node: Node, partials: Partials, table: FeatureTable) -> Tables:
     assert node.alphabets is not None
     # A frame leaves out absent devices, so ticks without any teach nothing about what is sent.
     heard = np.logical_or.reduce([table.present[device] for device in node.devices])
     starts = table.starts | ~np.roll(heard, 1)
-    return learn_tables(node.partials(table.values)[:, heard], node.alphabets, starts[heard])
+    return learn_tables(partials[:, heard], node.alphabets, starts[heard])

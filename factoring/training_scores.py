@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from thinwire.bundle.bundle import Bundle
-from thinwire.factoring.report import with_past
+from thinwire.factoring.report import predictor
 from thinwire.factoring.table import FeatureTable
 from thinwire.factoring.training_task import Task
 from thinwire.operators.features import Feature
@@ -35,19 +35,16 @@ def training_report(task: Task, bundle: Bundle) -> dict[str, Any]:
     """Return the scores of a bundle whose classes are the task's, as plain JSON values."""
     parts = {"training": task.training, "validation": task.validation, "test": task.test}
     answers = {name: task.answers(table) for name, table in parts.items()}
-    predicted = predictions(bundle, task.test)
     every = -(-len(task.test) * len(bundle.devices) // MAX_SILENT_CELLS)
-    sample, chosen = with_past(bundle, task.test, np.arange(0, len(task.test), every))
+    predict = predictor(bundle, task.test, np.arange(0, len(task.test), every))
+    predicted = predict(None) if every == 1 else predictions(bundle, task.test)
     sampled = answers["test"][::every]
     return {
         "metric": "rmse" if task.classes is None else "accuracy",
         "validation": score(task, predictions(bundle, task.validation), answers["validation"]),
         "test": score(task, predicted, answers["test"]),
         "baseline": _baseline(task, answers["training"], answers["test"]),
-        "silent": {
-            device: score(task, predictions(bundle, sample, [device])[chosen], sampled)
-            for device in bundle.devices
-        },
+        "silent": {device: score(task, predict(device), sampled) for device in bundle.devices},
         "classes": _by_class(task, answers, predicted),
         "unknown_class_rows": int((answers["test"] < 0).sum()) if task.classes else 0,
         "holdout": task.holdout,
