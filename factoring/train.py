@@ -1,14 +1,17 @@
 """From recordings to a scored bundle."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
+from functools import partial
 from pkgutil import resolve_name
 from typing import Any
 
 from thinwire.bundle.bundle import Bundle
 from thinwire.bundle.pipeline import PipelineLike
 from thinwire.factoring.neural.kinds import prepare_pipeline
+from thinwire.factoring.report import frame_sample, measure_bytes
+from thinwire.factoring.table import FeatureTable, feature_table
 from thinwire.factoring.training_scores import training_report
-from thinwire.factoring.training_task import prepare_task
+from thinwire.factoring.training_task import Task, prepare_task
 from thinwire.operators.errors import UserError, suggest
 from thinwire.recordings.recording import RecordingsLike
 
@@ -44,16 +47,33 @@ def train(
     Rows are held out in blocks of "time" or by "site"; `test` replaces the test part. `predict`
     is "classes" or "number", and by default follows the target. `settings` go to the kind.
     """
+    holding = {"test": test, "holdout": holdout, "predict": predict, "seed": seed}
+    fit, task, recorded = prepare(pipeline, recordings, model, settings, **holding)
+    bundle = fit(task)
+    bundle.cloud.report.update(measure_bytes(bundle, recorded))
+    bundle.cloud.report["training"] = {"model": model} | training_report(task, bundle)
+    return bundle
+
+
+def prepare(
+    pipeline: PipelineLike,
+    recordings: RecordingsLike,
+    model: str,
+    settings: Mapping[str, Any],
+    **holding: Any,
+) -> tuple["partial[Bundle]", Task, FeatureTable]:
+    """Return the function that trains a kind, its task, and the rows to measure bytes on.
+
+    Those are frames of the whole recording. The task's own rows would count too many headers,
+    since frames are cut short wherever rows are held out or have no target.
+    """
     if model not in KINDS:
         raise UserError(
             f'--model: expected one of {", ".join(KINDS)}, got "{model}".{suggest(model, KINDS)}'
         )
-    fit: Callable[..., Bundle] = resolve_name(f"thinwire.factoring.{KINDS[model]}")
+    fit = partial(resolve_name(f"thinwire.factoring.{KINDS[model]}"), **settings)
     if KINDS[model].startswith("neural."):
         pipeline = prepare_pipeline(pipeline, model, settings)
-    task = prepare_task(
-        pipeline, recordings, test=test, holdout=holdout, predict=predict, seed=seed
-    )
-    bundle = fit(task, **settings)
-    bundle.cloud.report["training"] = {"model": model} | training_report(task, bundle)
-    return bundle
+    task = prepare_task(pipeline, recordings, **holding)
+    recorded = feature_table(task.training.pipeline, recordings, like=task.training)
+    return fit, task, frame_sample(recorded)

@@ -24,22 +24,19 @@ from collections.abc import Callable
 from functools import partial
 from itertools import count
 from math import inf
-from pkgutil import resolve_name
 from typing import Any
 
 from thinwire.bundle.bundle import Bundle
 from thinwire.bundle.pipeline import PipelineLike
-from thinwire.factoring.neural.kinds import prepare_pipeline
-from thinwire.factoring.report import measure
-from thinwire.factoring.table import feature_table
-from thinwire.factoring.train import KINDS
+from thinwire.factoring.report import measure_bytes
+from thinwire.factoring.train import prepare
 from thinwire.factoring.training_scores import predictions, score, training_report
-from thinwire.factoring.training_task import Task, prepare_task
+from thinwire.factoring.training_task import Task
 from thinwire.factoring.tune_features import sent_features
-from thinwire.factoring.tune_networks import NetworkSpace
+from thinwire.factoring.tune_networks import NetworkSpace, with_one_teacher
 from thinwire.factoring.tune_search import Goal, Search, Space, Trial
 from thinwire.factoring.tune_trees import FeatureSpace, TreeSpace, boost_once
-from thinwire.operators.errors import UserError, suggest
+from thinwire.operators.errors import UserError
 from thinwire.recordings.recording import RecordingsLike
 
 _USUAL_TRIALS = 20
@@ -66,16 +63,8 @@ def tune(
     bytes a prediction. `progress` is called with the models trained and a guess at their total.
     """
     goal = _goal(max_loss, max_bytes)
-    if model not in KINDS:
-        raise UserError(
-            f'--model: expected one of {", ".join(KINDS)}, got "{model}".{suggest(model, KINDS)}'
-        )
-    train = partial(resolve_name(f"thinwire.factoring.{KINDS[model]}"), **settings)
-    if KINDS[model].startswith("neural."):
-        pipeline = prepare_pipeline(pipeline, model, settings)
-    task = prepare_task(
-        pipeline, recordings, test=test, holdout=holdout, predict=predict, seed=seed
-    )
+    holding = {"test": test, "holdout": holdout, "predict": predict, "seed": seed}
+    train, task, recorded = prepare(pipeline, recordings, model, settings, **holding)
     counter = count()
 
     def advance(*_: object) -> None:
@@ -84,8 +73,7 @@ def tune(
             progress(done, max(done + 2, _USUAL_TRIALS))
 
     advance()
-    untuned = train(task)
-    recorded = feature_table(task.training.pipeline, recordings, like=task.training)
+    untuned, train = with_one_teacher(task, train)
     search = Search(task, recorded, _space(model, task, train, untuned), goal, advance)
     best = search.run(untuned)
     if best is None:
@@ -119,7 +107,7 @@ def _space(model: str, task: Task, train: "partial[Bundle]", untuned: Bundle) ->
         return FeatureSpace(task, train, untuned)
     if model in ("xgboost", "forest", "tree"):
         return TreeSpace(task, boost_once if model == "xgboost" else train, untuned)
-    return NetworkSpace(task, model, train)
+    return NetworkSpace(task, train, untuned)
 
 
 def _nothing_fits(goal: Goal, least: Trial) -> UserError:
@@ -139,8 +127,8 @@ def _report(search: Search[Any], best: Trial, has_own_test: bool) -> dict[str, A
     """Score every trial on the test rows, now that the choice is made."""
     task, trials = search.task, search.trials
     sent = [
-        (measure(trial.bundle, task.test) if has_own_test else trial.bundle.cloud.report)["bytes"]
-        for trial in trials
+        (measure_bytes(it.bundle, task.test) if has_own_test else it.bundle.cloud.report)["bytes"]
+        for it in trials
     ]
     rows = [_row(search, trial, own) for trial, own in zip(trials, sent, strict=True)]
     untuned = training_report(task, trials[0].bundle)

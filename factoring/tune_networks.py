@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-from thinwire.bundle.bundle import Bundle
-from thinwire.factoring.neural.kinds import default_settings
+from thinwire.bundle.bundle import Bundle, load_bundle
 from thinwire.factoring.training_task import Task
 from thinwire.factoring.tune_features import mostly_headers, narrowed, sent_features, worth_keeping
 
@@ -25,15 +26,30 @@ class Narrowing:
     rate_weight: float
 
 
+def with_one_teacher(task: Task, train: "partial[Bundle]") -> tuple[Bundle, "partial[Bundle]"]:
+    """Train the untuned model. Return it, and what trains others with the teacher that it had."""
+    if train.keywords.get("teacher") is None:
+        return train(task), train
+    kept = train.keywords.get("save_teacher")
+    with TemporaryDirectory() as folder:
+        path = kept or Path(folder, "teacher")
+        untuned = train(task, save_teacher=path)
+        teacher = load_bundle(path)
+    if not kept:
+        untuned.cloud.report["network"]["teacher"]["file"] = None
+    spent = dict.fromkeys(("teacher_features", "teacher_classes", "save_teacher"))
+    return untuned, partial(train, teacher=teacher, **spent)
+
+
 class NetworkSpace:
     """Networks that send less and less. Every trial learns from all rows."""
 
     has_scouts = False
 
-    def __init__(self, task: Task, kind: str, train: "partial[Bundle]") -> None:
+    def __init__(self, task: Task, train: "partial[Bundle]", untuned: Bundle) -> None:
         self._task, self._train = task, train
-        given = train.keywords.get("rate_weight")
-        self._rate_weight = default_settings(task, kind).rate_weight if given is None else given
+        self._rate_weight = untuned.cloud.report["network"]["settings"]["rate_weight"]
+        self._teacher = untuned.cloud.report["network"]["teacher"]
 
     def start(self) -> None:
         return None
@@ -47,7 +63,7 @@ class NetworkSpace:
             k, bits = (min(link[key] for link in links) for key in ("k", "bits"))
             settings = Narrowing(frozenset(self._task.training.values), k, bits, self._rate_weight)
         # A teacher needs every feature, and is given the same tables as its student.
-        if not self._train.keywords.get("teacher"):
+        if self._teacher is None:
             kept = worth_keeping(self._task, bundle, share, whole_devices=True)
             if kept != sent_features(bundle):
                 yield replace(settings, features=kept)
@@ -68,7 +84,9 @@ class NetworkSpace:
             for table in (task.training, task.validation, task.test)
         )
         task = replace(task, training=training, validation=validation, test=test)
-        return self._train(task, **self.describe(settings))
+        bundle = self._train(task, **self.describe(settings))
+        bundle.cloud.report["network"]["teacher"] = self._teacher
+        return bundle
 
     def describe(self, settings: Narrowing) -> dict[str, Any]:
         return {"k": settings.k, "bits": settings.bits, "rate_weight": settings.rate_weight}

@@ -13,7 +13,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import numpy as np
 
 from thinwire.bundle.bundle import Bundle
-from thinwire.factoring.report import measure
+from thinwire.factoring.report import measure_bytes
 from thinwire.factoring.table import FeatureTable
 from thinwire.factoring.training_scores import predictions
 from thinwire.factoring.training_task import Task
@@ -87,7 +87,7 @@ class Search(Generic[S]):
 
     task: Task
     recorded: FeatureTable
-    """Every row. Holding rows out cuts frames short, which would count too many headers."""
+    """The rows that bytes are measured on."""
     space: Space[S]
     goal: Goal
     tried: Callable[[Trial], None]
@@ -188,9 +188,8 @@ class Search(Generic[S]):
         return self._seen[settings, scout]
 
     def _judge(self, settings: S | None, bundle: Bundle, scout: bool) -> Trial:
-        measured = measure(bundle, self.recorded)
-        bundle.cloud.report.update(bytes=measured["bytes"], nodes=measured["nodes"])
-        payload = measured["bytes"]["payload"]
+        bundle.cloud.report.update(measure_bytes(bundle, self.recorded))
+        payload = bundle.cloud.report["bytes"]["payload"]
         loss, bound = added_loss(
             self._errors(bundle), self._untuned_errors, relative=self.task.classes is None
         )

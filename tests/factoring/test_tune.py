@@ -4,15 +4,19 @@ import numpy as np
 import polars as pl
 import pytest
 
+from tests.factoring.neural.tiny import quick_compilation  # noqa: F401
 from thinwire.bundle.bundle import load_bundle
 from thinwire.factoring import tune_trees
+from thinwire.factoring.neural import kinds
 from thinwire.factoring.table import feature_table
 from thinwire.factoring.train import train
+from thinwire.factoring.train_sklearn import train_forest, train_tree
 from thinwire.factoring.training_scores import predictions
 from thinwire.factoring.training_task import prepare_task
 from thinwire.factoring.tune import tune
 from thinwire.factoring.tune_features import narrowed, sent_features
 from thinwire.factoring.tune_search import added_loss
+from thinwire.flows.replay import replay
 from thinwire.operators.blocks import Evidence, Run
 from thinwire.operators.errors import UserError
 from thinwire.recordings.simulator import simulate, simulated_pipeline
@@ -32,11 +36,21 @@ def tuned():
 
 
 def test_the_first_trial_is_what_train_gives(tuned):
-    trained = train(PIPELINE, ROWS, model="tree").cloud.report["training"]
+    report = train(PIPELINE, ROWS, model="tree").cloud.report
+    trained = report["training"]
     untuned = tuned.cloud.report["tuning"]["trials"][0]
     assert untuned["test"]["score"] == trained["test"]
     assert untuned["validation"]["score"] == trained["validation"]
     assert tuned.cloud.report["tuning"]["untuned"]["silent"] == trained["silent"]
+    assert tuned.cloud.report["tuning"]["untuned"]["bytes"] == report["bytes"]
+
+
+def test_rows_without_a_target_do_not_cut_the_measured_frames_short():
+    rows = ROWS.with_columns(pl.when(pl.int_range(pl.len()) % 5 == 0).then("state"))
+    bundle = train(PIPELINE, rows, model="linear")
+    summary = replay(bundle, rows).summary
+    payload = bundle.cloud.report["bytes"]["payload"]
+    assert payload == pytest.approx(summary["payload_bytes"] / len(rows), rel=0.01)
 
 
 def test_max_loss_takes_the_fewest_bytes_whose_loss_and_margin_are_within_it(tuned):
@@ -115,8 +129,6 @@ def test_a_winning_scout_is_trained_again_on_all_rows(monkeypatch):
 
 @pytest.mark.parametrize("model", ["xgboost", "forest"])
 def test_encoders_of_raw_values_predict_as_the_model_of_bins_does(model):
-    from thinwire.factoring.train_sklearn import train_forest
-
     random = np.random.default_rng(0)
     rows = ROWS.with_columns(
         pl.when(pl.Series(random.random(len(ROWS)) > 0.1)).then("a_current").alias("a_current"),
@@ -148,6 +160,24 @@ def test_a_network_is_narrowed_through_its_own_settings():
     bundle = tune(simulated_pipeline(devices=2), rows, model="mlp", max_loss=0.99, **small)
     assert chosen(bundle)["settings"] == {"k": 1, "bits": 1, "rate_weight": 0.5}
     assert [len(node.alphabets) for node in bundle.inputs] == [1]
+
+
+def test_every_trial_learns_from_one_teacher(monkeypatch):
+    teachers = []
+
+    def train_teacher(task, *_, **__):
+        teachers.append(train_tree(task))
+        return teachers[-1]
+
+    monkeypatch.setattr(kinds, "train_teacher", train_teacher)
+    rows = simulate(devices=2, channels=1, ticks=600)
+    small = {"k": 2, "bits": 1, "rate_weight": 0.5, "epochs": 2, "widths": [], "cloud_widths": []}
+    report = tune(
+        simulated_pipeline(devices=2), rows, model="mlp", max_loss=0.99, teacher="auto", **small
+    ).cloud.report
+    assert len(report["tuning"]["trials"]) > len(teachers) == 1
+    taught = report["network"]["teacher"]
+    assert (taught["id"], taught["file"]) == (teachers[0].id, None)
 
 
 def test_errors_that_come_in_a_burst_get_a_wider_margin_than_scattered_ones():
