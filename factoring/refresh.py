@@ -26,6 +26,7 @@ from thinwire.factoring.neural.kinds import train_teacher
 from thinwire.factoring.neural.teacher import read_teacher
 from thinwire.factoring.refresh_checks import LEAST_ROWS, answers_of, compare, refuse_forgetting
 from thinwire.factoring.refresh_rows import stacked, tables_like
+from thinwire.factoring.report import frame_sample, measure_bytes
 from thinwire.factoring.table import FeatureTable
 from thinwire.factoring.train import KINDS
 from thinwire.factoring.training_scores import score, training_report
@@ -74,7 +75,7 @@ def refresh(
     if teacher is not None:
         known = read_teacher(teacher, tables[0], allow_pickle=allow_pickle, task_classes=classes)
     rows = _Rows(current, tables, known, seed)
-    refuse_forgetting(current, rows.task(), has_old=data is not None)
+    refuse_forgetting(current, rows.task(), rows.measured[rows.parts.training], data is not None)
 
     network = current.cloud.report.get("network", {})
     taught = known if network.get("teacher") else None
@@ -83,6 +84,7 @@ def refresh(
         known = settings["teacher"] = retrained or taught
     task = rows.task()
     refreshed = resolve_name(f"thinwire.factoring.{KINDS[kind]}")(task, **settings)
+    refreshed.cloud.report.update(measure_bytes(refreshed, frame_sample(rows.table)))
     refreshed.cloud.report["training"] = {"model": kind} | training_report(task, refreshed)
     test = rows.parts.test
     models = (current, refreshed)
@@ -120,12 +122,12 @@ class _Rows:
     ) -> None:
         self._classes, self._seed = bundle.cloud.output.classes, seed
         blank = [np.full(len(it), np.nan) if it.target is None else it.target for it in tables]
-        self._table = table = stacked(
+        self.table = table = stacked(
             [replace(it, target=own) for it, own in zip(tables, blank, strict=True)]
         )
         self._targets = np.concatenate(blank)
         self._codes = np.arange(len(self._classes or ()), dtype=np.float64)
-        if self._classes and type(self._classes[0]) is not str:
+        if table.target_categories is None and self._classes:
             self._codes = np.array(self._classes, np.float64)
         self.is_new: Bools = np.arange(len(table)) < len(tables[0])
         self.measured: Bools = np.isfinite(self._targets)
@@ -145,7 +147,7 @@ class _Rows:
         self._hold_out(tables)
 
     def task(self) -> Task:
-        table, parts = replace(self._table, target=self._targets), self.parts
+        table, parts = replace(self.table, target=self._targets), self.parts
         cut = map(table.take, (parts.training, parts.validation, parts.test))
         left_out = self._left_out | {"overlapping": parts.overlapping}
         return Task(next(cut), next(cut), next(cut), self._classes, "time", left_out, self._seed)
@@ -184,7 +186,7 @@ class _Rows:
 
     def _label(self, teacher: Bundle) -> None:
         if not self.measured.all():
-            answers = answers_of(teacher, self._table.take(~self.measured), self._classes)
+            answers = answers_of(teacher, self.table.take(~self.measured), self._classes)
             self._targets[~self.measured] = self._codes[answers] if self._classes else answers
 
     def _hold_out(self, tables: list[FeatureTable]) -> None:
@@ -195,7 +197,7 @@ class _Rows:
             # Rows with a target are a class apart, so that some are held out however few.
             kinds = np.unique(self._targets[rows] * bool(self._classes), return_inverse=True)[1]
             kinds = np.unique(2 * kinds + self.measured[rows], return_inverse=True)[1]
-            cuts.append(hold_out(self._table, rows, kinds, seed=self._seed))
+            cuts.append(hold_out(self.table, rows, kinds, seed=self._seed))
         if len(cuts[0].test) < LEAST_ROWS:
             raise UserError(
                 f"the new recording leaves {len(cuts[0].test)} rows to compare the models on; "

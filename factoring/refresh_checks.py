@@ -69,8 +69,11 @@ def compare(
     return checks
 
 
-def refuse_forgetting(bundle: Bundle, task: Task, has_old: bool) -> None:
-    """Refuse rows that show only a part of what the current model knows."""
+def refuse_forgetting(bundle: Bundle, task: Task, measured: NDArray[Any], has_old: bool) -> None:
+    """Refuse rows that show only a part of what the current model knows.
+
+    `measured` marks the training rows that have a target.
+    """
     before, answers = bundle.cloud.report["training"], task.answers(task.training)
     advice = "Give more of the" if has_old else "Add the"
     advice += " recordings that it was trained on with --data, or record for longer."
@@ -83,7 +86,8 @@ def refuse_forgetting(bundle: Bundle, task: Task, has_old: bool) -> None:
                 f"its range. {advice}"
             )
         return
-    shares = np.bincount(answers, minlength=len(task.classes)) / len(answers)
+    counts = [np.bincount(own, minlength=len(task.classes)) for own in (answers, answers[measured])]
+    shares = np.max([own / max(own.sum(), 1) for own in counts], axis=0)
     earlier = np.array([own["rows"]["training"] for own in before["classes"]])
     # With the old rows there, a class is rarer only because the new ones are many.
     least = 0 if has_old else _LEAST_CLASS_SHARE * earlier / earlier.sum()

@@ -37,12 +37,13 @@ def tables_like(
                     for device, own in channels.items()
                 }
 
-    classes, nothing = bundle.cloud.output.classes, np.empty(0, np.int64)
+    classes, one_row = bundle.cloud.output.classes, np.zeros(1, np.int64)
+    texts = tuple(map(str, classes)) if classes and isinstance(classes[0], str) else None
     like = FeatureTable(
         pipeline=pipeline,
         sites=(),
-        site_index=nothing,
-        ticks=nothing,
+        site_index=one_row,
+        ticks=one_row,
         values={},
         features=features,
         owners=owners,
@@ -51,13 +52,15 @@ def tables_like(
         float32=frozenset(),
         present={},
         target=None,
-        target_categories=tuple(map(str, classes)) if classes and type(classes[0]) is str else None,
+        target_categories=texts,
     )
     tables = [
         feature_table(replace(pipeline, recording=spec), sources, like=like)
         for sources, spec in opened
     ]
-    return [replace(table, pipeline=pipeline, channels=channels) for table in tables]
+    return [
+        replace(it, pipeline=pipeline, channels=channels, target_categories=texts) for it in tables
+    ]
 
 
 def stacked(tables: Sequence[FeatureTable]) -> FeatureTable:
@@ -73,7 +76,7 @@ def stacked(tables: Sequence[FeatureTable]) -> FeatureTable:
         ticks=np.concatenate([table.ticks for table in tables]),
         values={name: np.concatenate([t.values[name] for t in tables]) for name in first.values},
         present={name: np.concatenate([t.present[name] for t in tables]) for name in first.present},
-        target=np.concatenate([table.target for table in tables]),  # type: ignore[misc]
+        target=np.concatenate([table.target for table in tables]),
         float32=frozenset.intersection(*(table.float32 for table in tables)),
     )
 
