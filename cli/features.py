@@ -18,7 +18,7 @@ def command(pipeline: Path, recordings: tuple[Path, ...], output: Path) -> None:
 
     check_output(output, [pipeline, *recordings])
     with TableWriter(output) as writer:
-        table = feature_table(pipeline, list(recordings))
+        table = feature_table(pipeline, list(recordings), ranges=False)
         writer.write(table.to_frame())
 
     target = None if table.target is None else table.target_column

@@ -13,4 +13,4 @@ def features(pipeline: PipelineLike, recordings: RecordingsLike) -> pl.DataFrame
     `time` is the tick that the features describe. With a horizon, the target is the value one
     horizon later, and its column is `<target>_ahead`.
     """
-    return feature_table(pipeline, recordings).to_frame()
+    return feature_table(pipeline, recordings, ranges=False).to_frame()

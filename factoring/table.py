@@ -133,11 +133,13 @@ def feature_table(
     *,
     like: FeatureTable | None = None,
     learn: bool = True,
+    ranges: bool = True,
 ) -> FeatureTable:
     """Compute every feature of a recording.
 
     With `like`, the channels, categories and normalisation are that table's, as test data needs.
-    Without `learn`, normalisation is left to `FeatureTable.normalised`.
+    Without `learn`, normalisation is left to `FeatureTable.normalised`. Without `ranges`, the
+    channels' least and greatest values, which only a bundle needs, are not sought.
     """
     pipeline = load_pipeline(pipeline)
     with open_recording(recordings, pipeline.recording, pipeline.step_ns) as recording:
@@ -145,13 +147,18 @@ def feature_table(
             layout = lay_out(pipeline, recording)
         else:
             layout = Layout(like.channels, like.features, like.owners, like.unlearnt)
-        table = _Builder(pipeline, recording, layout, like).build()
+        table = _Builder(pipeline, recording, layout, like, ranges and like is None).build()
     return table.normalised() if learn and like is None else table
 
 
 class _Builder:
     def __init__(
-        self, pipeline: Pipeline, recording: Recording, layout: Layout, like: FeatureTable | None
+        self,
+        pipeline: Pipeline,
+        recording: Recording,
+        layout: Layout,
+        like: FeatureTable | None,
+        ranges: bool,
     ) -> None:
         self._pipeline, self._recording, self._layout = pipeline, recording, layout
         self._channels = [channel for own in layout.channels.values() for channel in own]
@@ -162,7 +169,7 @@ class _Builder:
         if (column := pipeline.recording.target) and recording.find(column):
             categories = like.target_categories if like else recording.categories(column)
             self._target = pipeline.features.target_channel(column, categories)
-        self._keeps_ranges = like is not None
+        self._finds_ranges = ranges
         self._lows = np.full(len(self._channels), np.nan)
         self._highs = self._lows.copy()
         self._counts = {"collisions": 0, "filled": 0, "held": 0}
@@ -201,7 +208,7 @@ class _Builder:
             values={name: columns[name] for name in self._layout.features},
             features=self._layout.features,
             owners=self._layout.owners,
-            channels=self._layout.channels if self._keeps_ranges else self._with_ranges(),
+            channels=self._with_ranges(),
             categories=categories,
             float32=float32,
             present=present,
@@ -232,8 +239,9 @@ class _Builder:
                 rows[device] += extractor.push(_some_channels(block, own), until)
             if targets:
                 pairs += targets.push(_some_channels(block, slice(first, None)), until)
-            self._lows = np.fmin(self._lows, _extreme(np.fmin, block.values[:first]))
-            self._highs = np.fmax(self._highs, _extreme(np.fmax, block.values[:first]))
+            if self._finds_ranges:
+                self._lows = np.fmin(self._lows, _extreme(np.fmin, block.values[:first]))
+                self._highs = np.fmax(self._highs, _extreme(np.fmax, block.values[:first]))
         for device, extractor in extractors.items():
             rows[device] += extractor.flush()
             statistics = extractor.statistics()

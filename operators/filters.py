@@ -43,8 +43,11 @@ def jitter_fills(cells: Cells, rows: Ints, step_ns: int) -> Iterator[Fills]:
     """Fill each lone empty tick between two readings that are at most 1.5 steps apart."""
     ticks = cells.ticks
     for apart in (1, 2):
+        if apart == 1 and not (ticks[1:] - ticks[:-1] == 2).any():
+            continue
         close = cells.first_ns[:, apart:] - cells.last_ns[:, :-apart] <= step_ns * 3 // 2
-        before = np.flatnonzero((ticks[apart:] - ticks[:-apart] == 2) & close.any(axis=0))
+        before = np.flatnonzero(close.any(axis=0))
+        before = before[ticks[before + apart] - ticks[before] == 2]
         if not len(before):
             continue
         earlier = cells.values[:, before]

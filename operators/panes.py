@@ -37,13 +37,13 @@ class Panes:
         return not len(self._gappy)
 
     def place_sums(self, power: int) -> Floats:
-        """Sum a power of the place of each value. With no gaps, one row serves all channels."""
+        """Sum a power of the place of each value. One row serves channels of the same gaps."""
         terms = np.arange(len(self._values), dtype=np.float64) ** power
         if self.whole:
             return np.full((1, self._shape[1]), terms.sum())
         sums = np.full(self._shape, terms.sum())
         sums.flat[self._gappy] = (self._valid * terms[:, None]).sum(axis=0)
-        return sums
+        return sums[:1] if (sums == sums[0]).all() else sums
 
     @cached_property
     def count(self) -> Floats:

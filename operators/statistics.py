@@ -55,9 +55,10 @@ class Windows:
     @cached_property
     def count(self) -> Floats:
         """How many values are not missing. As in pandas, an infinite one is."""
+        shape = len(self._given), len(self._starts)
         if self._panes.whole:
-            return np.full((len(self._given), len(self._starts)), float(self._length))
-        return self._fold((self._panes.count,), _add)[0]
+            return np.full(shape, float(self._length))
+        return np.broadcast_to(self._fold((self._panes.count,), _add)[0], shape)
 
     @cached_property
     def sum(self) -> Floats:
@@ -196,10 +197,13 @@ class Windows:
 
     def _fold(self, terms: Terms, merge: Merge) -> Terms:
         starts = self._starts // self._pane_ticks
+        # Folding the windows in between too costs less than picking the wanted ones at each step.
+        span = int(starts[-1]) + 1
+        is_dense = span <= 2 * len(starts)
 
         def at(terms: Terms, offset: int) -> Terms:
-            if starts[-1] + 1 == len(starts):
-                return tuple(term[:, offset : offset + len(starts)] for term in terms)
+            if is_dense:
+                return tuple(term[:, offset : offset + span] for term in terms)
             return tuple(term.take(starts + offset, axis=1) for term in terms)
 
         length, odd_ones = self._length // self._pane_ticks, []
@@ -214,6 +218,8 @@ class Windows:
         folded = at(terms, 0)
         for odd_one, offset in odd_ones:
             folded = merge(folded, odd_one, offset * self._pane_ticks)
+        if is_dense and span > len(starts):
+            return tuple(term.take(starts, axis=1) for term in folded)
         return folded
 
     def _tally(self, marked: Bools) -> Ints:

@@ -3,10 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from math import gcd, lcm
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -35,6 +34,35 @@ class _Group:
     """For each feature, its index in `sources`."""
     offsets: Ints
     """For each feature, its lag, or its position in a window."""
+
+
+class _Columns(NamedTuple):
+    """The values kept from before and those that have just come, side by side without a copy."""
+
+    old: Floats
+    new: Floats
+
+    def between(self, start: int, stop: int) -> Floats:
+        kept = self.old.shape[1]
+        new = self.new[:, max(start - kept, 0) : max(stop - kept, 0)]
+        return new if start >= kept else np.concatenate([self.old[:, start:stop], new], axis=1)
+
+    def scattered(self, runs: Ints, size: int) -> Floats:
+        """Put runs of columns among missing ones. `runs` holds their starts, places and lengths."""
+        starts, places, lengths = runs
+        if len(starts) > max(size // 128, 4):
+            result = np.full((len(self.new), size), np.nan)
+            into = np.arange(lengths.sum()) - (lengths.cumsum() - lengths).repeat(lengths)
+            source = self.between(starts[0], starts[-1] + lengths[-1])
+            taken = (starts - starts[0]).repeat(lengths) + into
+            result[:, places.repeat(lengths) + into] = source[:, taken]
+            return result
+        result, done = np.empty((len(self.new), size)), 0
+        for start, place, length in runs.T.tolist():
+            result[:, done:place] = np.nan
+            result[:, place : (done := place + length)] = self.between(start, start + length)
+        result[:, done:] = np.nan
+        return result
 
 
 class Windower:
@@ -101,9 +129,9 @@ class Windower:
             return
         hops, read = self._ended_hops(stretch, read)
         ticks = np.concatenate([self._ticks, stretch.ticks])
-        values = np.concatenate([self._values, stretch.values[self._kept]], axis=1)
-        recent = ticks.searchsorted(stretch.stop - self._reach + 1)
-        self._ticks, self._values = ticks[recent:].copy(), values[:, recent:].copy()
+        values = _Columns(self._values, stretch.values[self._kept])
+        recent = int(ticks.searchsorted(stretch.stop - self._reach + 1))
+        self._ticks, self._values = ticks[recent:].copy(), values.between(recent, len(ticks)).copy()
 
         for span in spans(squeeze(hops * self._hop, self._reach), self._chunk_ticks):
             for first in range(span.start, span.stop, self._chunk_rows):
@@ -115,33 +143,37 @@ class Windower:
     def _ended_hops(self, stretch: Stretch, read: Bools) -> tuple[Ints, Bools]:
         if self._hop == 1:
             return stretch.ticks, read
-        hops = -(-stretch.ticks // self._hop)
+        hops, read = _by_hop((stretch.ticks + (self._hop - 1)) // self._hop, read)
         if self._open:
-            hops, read = np.append(self._open[0], hops), np.append(bool(self._open[1]), read)
-        starts = np.flatnonzero(np.diff(hops, prepend=hops[:1] - 1))
-        hops, read = hops[starts], np.logical_or.reduceat(read, starts)
+            hops, read = _by_hop(
+                np.append(self._open[0], hops), np.append(bool(self._open[1]), read)
+            )
         self._open = []
         if len(hops) and hops[-1] * self._hop >= stretch.stop:
             self._open = [int(hops[-1]), int(read[-1])]
             return hops[:-1], read[:-1]
         return hops, read
 
-    def _dense(self, ticks: Ints, values: Floats, ends: Ints) -> tuple[Floats, Ints]:
+    def _dense(self, ticks: Ints, values: _Columns, ends: Ints) -> tuple[Floats, Ints]:
         """Lay out each tick that a window covers, and no other. Return where the windows end."""
         first = ends[0] - self._reach + 1
-        covered = slice(*ticks.searchsorted([first, ends[-1] + 1]))
-        ticks, values = ticks[covered], values[:, covered]
-        if len(ticks) == ends[-1] + 1 - first:
-            return np.ascontiguousarray(values), ends - first
+        start, stop = ticks.searchsorted([first, ends[-1] + 1])
+        if stop - start == ends[-1] + 1 - first:
+            return np.ascontiguousarray(values.between(start, stop)), ends - first
         places = squeeze(ends, self._reach) + self._reach - 1
         # Between two gaps that were cut down, places differ from ticks by one constant.
         shifts = places - ends
-        breaks = np.flatnonzero(np.diff(shifts)) + 1
-        firsts, lasts = np.append(0, breaks), np.append(breaks, len(ends)) - 1
-        run = ends[lasts].searchsorted(ticks)
-        inside = ticks > ends[firsts][run] - self._reach
-        moved = (ticks + shifts[firsts][run])[inside]
-        return _scattered(values, np.flatnonzero(inside), moved, places[-1] + 1), places
+        firsts = _run_starts(shifts)
+        lows, highs = ends[firsts] - self._reach + 1, ends[np.append(firsts[1:], len(ends)) - 1] + 1
+        # Cut the ticks into runs that have no gap, and lie wholly inside windows or outside.
+        gaps = start + 1 + np.flatnonzero(np.diff(ticks[start:stop]) != 1)
+        cuts = np.unique(
+            np.concatenate([gaps, ticks.searchsorted(lows), ticks.searchsorted(highs)])
+        )
+        begins = ticks[cuts[:-1]]
+        which = highs.searchsorted(begins, "right")
+        runs = np.array([cuts[:-1], begins + shifts[firsts][which], np.diff(cuts)])
+        return values.scattered(runs[:, begins >= lows[which]], places[-1] + 1), places
 
     def _compute(self, series: Floats, ends: Ints) -> Floats:
         features = np.empty((self._width, len(ends)))
@@ -176,20 +208,15 @@ class Windower:
         return (features - self._centres) / self._spreads if self._scaled else features
 
 
-def _scattered(source: Floats, taken: Ints, places: Ints, size: int) -> Floats:
-    """Put columns at rising places among missing ones: by slices, if they lie in long runs."""
-    result = np.empty((len(source), size))
-    empty = np.ones(size, bool)
-    empty[places] = False
-    result[:, np.flatnonzero(empty)] = np.nan
-    breaks = np.flatnonzero(np.diff(taken + places) != 2) + 1
-    if len(breaks) >= len(places) // 128:
-        result[:, places] = source[:, taken]
-        return result
-    for first, stop in pairwise([0, *breaks.tolist(), len(places)]):
-        start, place = taken[first], places[first]
-        result[:, place : place + stop - first] = source[:, start : start + stop - first]
-    return result
+def _run_starts(values: Ints) -> Ints:
+    is_new = np.ones(len(values), bool)
+    np.not_equal(values[1:], values[:-1], out=is_new[1:])
+    return np.flatnonzero(is_new)
+
+
+def _by_hop(hops: Ints, read: Bools) -> tuple[Ints, Bools]:
+    starts = _run_starts(hops)
+    return hops[starts], np.logical_or.reduceat(read, starts)
 
 
 def _any_value(values: Floats) -> Bools:

@@ -271,4 +271,4 @@ def _as_names(cells: pl.Series) -> pl.Series:
     if names.dtype.is_float():
         names = names.fill_nan(None).cast(pl.String).str.strip_suffix(".0")
     names = names.cast(pl.String).str.strip_chars().replace("", None)
-    return names.gather(np.arange(len(names), dtype=np.uint32).repeat(repeats))
+    return names.gather(pl.Series(np.arange(len(names), dtype=np.uint32).repeat(repeats)))
