@@ -73,8 +73,25 @@ def network_options(function: F) -> F:
     return function
 
 
+def check_written(name: str, path: Path, *others: Path) -> None:
+    """Refuse an option's file if it cannot be written, or is one that training reads."""
+    from thinwire.recordings.writer import check_output
+
+    given = click.get_current_context().params
+    inputs = [given.get("pipeline"), *given.get("recordings", ()), *given.get("test", ()), *others]
+    try:
+        check_output(path, inputs)
+    except UserError as error:
+        raise UserError(str(error).replace("Give -o ", f"Give {name} ")) from None
+
+
 def network_choices(choices: dict[str, Any], output: Path) -> dict[str, Any]:
-    """Return a command's choices without the network options that were not given."""
+    """Return a command's choices without the network options that were not given.
+
+    No file that the command writes may be one that it reads.
+    """
+    teacher = [Path(choices["teacher"])] if choices["teacher"] else []
+    check_written("-o", output, *teacher)
     own = {name.replace("-", "_"): f"--{name}" for name in _OPTIONS}
     given = {name: at for name, at in choices.items() if name not in own or at is not None}
     if (model := given["model"]) not in NETWORKS:
@@ -88,7 +105,10 @@ def network_choices(choices: dict[str, Any], output: Path) -> dict[str, Any]:
                 )
         return {name: at for name, at in given.items() if name not in own}
     if "teacher" in given:
+        # The default file may well be the teacher, kept from an earlier run.
+        own_model = teacher if "save_teacher" in given else []
         kept = given.setdefault("save_teacher", output.with_name(f"{output.name}.teacher"))
+        check_written("--save-teacher", kept, *own_model)
         if kept.resolve() == output.resolve():
             raise UserError(f"--save-teacher: {kept} is also the bundle. Give it another name.")
     return given

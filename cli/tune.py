@@ -7,7 +7,7 @@ import click
 
 from thinwire.cli import train
 from thinwire.cli.console import PATH, option, progress_bar, result, table, thinwire_command
-from thinwire.cli.network_options import network_choices
+from thinwire.cli.network_options import check_written, network_choices
 
 
 @thinwire_command
@@ -29,14 +29,14 @@ def command(
     """Train ever smaller models, and keep the best that meets a limit of loss or bytes."""
     from thinwire.factoring.pages.report import write_report
     from thinwire.factoring.tune import tune
-    from thinwire.recordings.writer import check_output
 
     written = [output, report] if report else [output]
-    for path in written:
-        check_output(path)
-    if report and report.resolve() == output.resolve():
-        raise click.UsageError(f"--report: {report} is also the bundle. Give it its own name.")
     choices = network_choices(choices, output)
+    if report:
+        teachers = [Path(choices[key]) for key in ("teacher", "save_teacher") if key in choices]
+        check_written("--report", report, *teachers)
+        if report.resolve() == output.resolve():
+            raise click.UsageError(f"--report: {report} is also the bundle. Give it its own name.")
     with progress_bar("Training models") as progress:
         bundle = tune(
             pipeline, list(recordings), test=list(test) or None, progress=progress, **choices

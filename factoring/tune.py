@@ -53,6 +53,7 @@ def tune(
     holdout: str = "time",
     predict: str | None = None,
     seed: int = 0,
+    exits: bool = False,
     progress: Callable[[int, int], None] | None = None,
     **settings: Any,
 ) -> Bundle:
@@ -63,6 +64,8 @@ def tune(
     bytes a prediction. `progress` is called with the models trained and a guess at their total.
     """
     goal = _goal(max_loss, max_bytes)
+    if exits:
+        raise UserError("--exits: tune does not search networks with early exits. Use train.")
     holding = {"test": test, "holdout": holdout, "predict": predict, "seed": seed}
     train, task, recorded = prepare(pipeline, recordings, model, settings, **holding)
     counter = count()

@@ -52,3 +52,19 @@ def test_a_mistake_exits_2_before_any_training(run, tmp_path, options, message):
     status, _, err = run(f"{TUNE} {options}")
     assert (status, message in err) == (2, True)
     assert not (tmp_path / "tuned.tw").exists()
+
+
+@pytest.mark.parametrize("command", ["train", "tune --max-loss 0.1"])
+@pytest.mark.parametrize(
+    ("options", "option"),
+    [
+        ("-o rows.parquet", "-o"),
+        ("--model mlp --teacher own.json -o own.json", "-o"),
+        ("--model mlp --teacher own.json --save-teacher own.json -o new.tw", "--save-teacher"),
+    ],
+)
+def test_no_input_is_overwritten(run, tmp_path, command, options, option):
+    (tmp_path / "own.json").write_text("{}")
+    status, _, err = run(f"{command} thinwire.toml rows.parquet {options}")
+    assert status
+    assert f"one of the inputs. Give {option} another name" in err
