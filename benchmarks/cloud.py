@@ -122,9 +122,7 @@ def run_thinwire(ends: Ends) -> None:
 
         flow = Dataflow("cloud")
         frames = op.input("frames", flow, ends.source)
-        results = op.merge(
-            "results", *predictions_from(frames, catalogue, SHARDS, open_shard, tally)
-        )
+        results = predictions_from(frames, catalogue, SHARDS, open_shard, tally)
         op.output("write", op.key_on("here", results, lambda _: sink.key), sink)
         run_flow(flow, recovery_config=recovery)
 

@@ -28,8 +28,11 @@ MAX_BYTES = 4 << 30
 
 KINDS = {
     "Adder": "operators.sums",
+    "AnswerLayout": "operators.answers",
+    "Answering": "operators.answers",
     "Channel": "operators.channels",
     "Cloud": "bundle.bundle",
+    "Exits": "operators.offload",
     "Feature": "operators.features",
     "Graph": "operators.networks",
     "IntervalEncoder": "operators.intervals",
@@ -39,6 +42,7 @@ KINDS = {
     "NetworkMerger": "operators.networks",
     "Output": "operators.output",
     "Part": "bundle.bundle",
+    "Policy": "operators.offload",
     "Receiving": "operators.networks",
     "Scaling": "operators.networks",
     "Sending": "operators.networks",

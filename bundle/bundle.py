@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -12,7 +12,8 @@ import numpy as np
 
 from thinwire.bundle import archive
 from thinwire.bundle.pipeline import Pipeline, load_pipeline
-from thinwire.operators.blocks import Floats, Ints, Partials
+from thinwire.operators.answers import AnswerFormat, Answering
+from thinwire.operators.blocks import Bools, Floats, Ints, Partials
 from thinwire.operators.channels import Channel
 from thinwire.operators.errors import UserError, suggest
 from thinwire.operators.family import Encoder, Head, Merger, Outcome, code_type
@@ -36,6 +37,8 @@ class Part:
     merger: Merger | None = None
     tables: Tables | None = None
     """Codes the partials that the node sends. None for floats."""
+    answering: Answering | None = None
+    """On the node that answers for its site, unless the cloud always does."""
 
 
 @dataclass(frozen=True)
@@ -97,6 +100,11 @@ class Node:
         )
 
     @cached_property
+    def scope(self) -> str:
+        """A name for its saved state, which changes whenever the meaning of that does."""
+        return self.fingerprint.hex()[:16]
+
+    @cached_property
     def frames(self) -> FrameFormat:
         """How its frames are written and read."""
         return FrameFormat(
@@ -114,12 +122,33 @@ class Node:
 
     def partials(self, features: Mapping[str, Floats], silent: Collection[str] = ()) -> Partials:
         """Return what the node would send for whole columns of features, bound by name."""
+        return self.merge(self.stacked(features, silent))
+
+    def stacked(self, features: Mapping[str, Floats], silent: Collection[str] = ()) -> Partials:
+        """Return what `merge` would be given for whole columns of features."""
         stack = [node.partials(features, silent) for node in self.inputs]
         if self.part.encoder:
             values = np.stack([features[feature.name] for feature in self.part.features])
             blank = self.name in silent
             stack.insert(0, self.part.encoder.encode(values * np.nan if blank else values))
-        return self.merge(np.concatenate(stack))
+        return np.concatenate(stack)
+
+
+@dataclass(frozen=True)
+class AnsweringNode(Node):
+    """The top node as the cloud hears it when it answers: its frames hold answers."""
+
+    bundle_id: Callable[[], str]
+    """An answer depends on the whole bundle, and so does the meaning of a frame."""
+
+    @cached_property
+    def frames(self) -> FrameFormat:
+        assert self.part.answering is not None
+        return AnswerFormat(int(self.bundle_id()[:8], 16), len(self.devices), self.part.answering)
+
+    @cached_property
+    def scope(self) -> str:
+        return self.bundle_id()
 
 
 class Bundle:
@@ -159,7 +188,17 @@ class Bundle:
     @cached_property
     def inputs(self) -> tuple[Node, ...]:
         """The nodes whose partials the cloud joins."""
-        return self._senders(None)
+        nodes = self._senders(None)
+        if self.answering is None:
+            return nodes
+        (top,) = nodes
+        return (AnsweringNode(top.name, top.part, top.inputs, top.hop_ns, lambda: self.id),)
+
+    @cached_property
+    def answering(self) -> Answering | None:
+        """How the top node answers. None if the cloud always does."""
+        node = self.pipeline.offload.node
+        return None if node is None else self.parts[node].answering
 
     @cached_property
     def slots(self) -> dict[str, int]:
@@ -177,9 +216,8 @@ class Bundle:
         cloud = self.cloud
         frames = [node.fingerprint.hex() for node in self.inputs]
         reading = [self.pipeline.features.horizon_ns, *(it.channels for it in self.parts.values())]
-        return archive.digest([frames, reading, cloud.calendar, cloud.head, cloud.output]).hex()[
-            :12
-        ]
+        model = [frames, reading, cloud.calendar, cloud.head, cloud.output]
+        return archive.digest([*model, *filter(None, [self.answering])]).hex()[:12]
 
     def scores(self, stacked: Partials, ticks: Ints) -> Any:
         """Return raw (outputs, ticks) scores for the stacked partials of `inputs`."""
@@ -192,6 +230,19 @@ class Bundle:
     def predict(self, stacked: Partials, ticks: Ints) -> Outcome:
         """Return the predictions for the stacked partials of `inputs`."""
         return self.cloud.output.outcome(self.scores(stacked, ticks))
+
+    def conclude(self, sent: Partials, ticks: Ints) -> Outcome:
+        """Return the predictions for what frames held, which may be the top node's answers."""
+        if (answering := self.answering) is None:
+            return self.predict(sent, ticks)
+        silence = self.inputs[0].silence
+
+        def predict(left: Bools, partials: Partials) -> Outcome:
+            if answering.exits is None:
+                partials = np.tile(silence, (self.cloud.look_back, partials.shape[1]))
+            return self.predict(partials.astype(silence.dtype), ticks[left])
+
+        return answering.layout.unpack(sent, self.cloud.output, predict)
 
     def partials(self, features: Mapping[str, Floats], silent: Collection[str] = ()) -> Partials:
         """Return what would reach the cloud for whole columns of features, stacked."""
@@ -207,7 +258,13 @@ class Bundle:
         names = self.parts if node is None else self.pipeline.stacking_order(node)
         members: dict[str, Any] = {"pipeline": json.dumps(self.pipeline.source)}
         members |= {f"node.{name}": self.parts[name] for name in names}
-        return archive.pack(members | ({"cloud": self.cloud} if node is None else {}))
+        if node is None:
+            members["cloud"] = self.cloud
+        elif node == self.pipeline.offload.node:
+            members["share.id"] = self.id
+            if not self.pipeline.offload.is_learnt:
+                members["cloud"] = replace(self.cloud, report={})
+        return archive.pack(members)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the bundle, replacing `path` only once it is whole."""
@@ -246,4 +303,8 @@ def parse_bundle(content: bytes, origin: str) -> Bundle:
     """Open the bytes of a bundle, or of one node's share of it."""
     members = archive.Archive(content, origin)
     pipeline = load_pipeline(json.loads(members.read("pipeline")), origin=origin)
-    return Bundle(pipeline, members.section("node."), lambda: members.read("cloud"))
+    bundle = Bundle(pipeline, members.section("node."), lambda: members.read("cloud"))
+    # A node that answers names the bundle, of which its share holds too little to work that out.
+    if share := members.section("share."):
+        bundle.id = share["id"]
+    return bundle

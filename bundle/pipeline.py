@@ -79,9 +79,13 @@ class Pipeline:
         keepalive_ns = self.keepalive_ns or self.quiet_ns + 60 * SECOND_NS
         return min(keepalive_ns // SECOND_NS, MAX_KEEPALIVE_S)
 
+    def last_credible_tick(self, time_ns: int) -> int:
+        """The latest tick that a right clock could have sent by `time_ns`."""
+        return (time_ns + self.max_ahead_ns) // self.hop_ns
+
     def is_ahead(self, tick: int, time_ns: int) -> bool:
         """Whether a tick that arrives at `time_ns` can only come from a wrong clock."""
-        return tick * self.hop_ns > time_ns + self.max_ahead_ns
+        return tick > self.last_credible_tick(time_ns)
 
     def children(self, parent: str | None) -> list[str]:
         """The nodes that send to `parent`, or to the cloud for None, in pipeline order."""

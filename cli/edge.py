@@ -1,12 +1,14 @@
 """`thinwire edge`."""
 
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
 import click
 
 from thinwire.cli import jobs
-from thinwire.cli.console import PATH, option, result, table, thinwire_command
+from thinwire.cli.console import PATH, option, result, table, thinwire_command, wants_json
 from thinwire.operators.errors import UserError
 
 
@@ -28,6 +30,8 @@ from thinwire.operators.errors import UserError
 @option("--record", type=PATH, metavar="DIR", help="Keep raw readings here, for `refresh`.")
 @option("--record-mb", type=click.FloatRange(0.1, 1e9), default=256.0, help="The limit of those.")
 @option("--trust", type=PATH, multiple=True, help="Take rollouts that this public key verifies.")
+@option("--answers", metavar="FILE|-|mqtt://HOST/TOPIC", help="Where the node's own answers go.")
+@option("--signals", type=PATH, help="A JSON file of battery, load or link, read each second.")
 @jobs.metrics_option
 @option("--dry-run", is_flag=True, help="Show how the source is understood, and send nothing.")
 def command(
@@ -57,7 +61,11 @@ def command(
         elif mqtt is None:
             raise UserError("--mqtt: missing. Give the broker, as in --mqtt mqtts://HOST.")
         else:
-            jobs.report(run_edge(bundle, mqtt=mqtt, stop=stop, **reading, **settings))
+            if settings["answers"] == "-" and wants_json():
+                raise UserError("--answers - and --json both need standard output. Name a file.")
+            summary = run_edge(bundle, mqtt=mqtt, stop=stop, **reading, **settings)
+            with redirect_stdout(sys.stderr if settings["answers"] == "-" else sys.stdout):
+                jobs.report(summary)
 
 
 def _preview(summary: dict[str, Any]) -> str:

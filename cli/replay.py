@@ -32,6 +32,7 @@ _DRIFT = {
 @option("--mqtt", metavar="URL", help="Send the frames through this broker and --kafka.")
 @option("--kafka", metavar="HOST:PORT", help="Kafka's brokers.")
 @option("--speed", type=float, help="A multiple of real time.  [default: as fast as it can]")
+@option("--link", type=PATH, metavar="TRACE", help="The link over which a learnt policy decides.")
 @option("--from-kafka", is_flag=True, help="Recompute from the frames in Kafka, not a recording.")
 @option("--since", type=datetime.fromisoformat, metavar="TIME", help="ISO 8601, UTC by default.")
 @option("--until", type=datetime.fromisoformat, metavar="TIME", help="The first time left out.")
@@ -42,6 +43,7 @@ def command(
     mqtt: str | None,
     kafka: str | None,
     speed: float | None,
+    link: Path | None,
     from_kafka: bool,
     since: datetime | None,
     until: datetime | None,
@@ -52,14 +54,14 @@ def command(
     if any(output.resolve() == path.resolve() for path in recordings):
         raise UserError(f"--output: {output} is a recording. Give the predictions another name.")
     if from_kafka or since or until or not recordings:
-        if recordings or kafka is None:
+        if recordings or link or kafka is None:
             raise UserError(
                 "expected either recordings, or --from-kafka with --kafka (and --since, --until)."
             )
         done = recompute(bundle, kafka=kafka, since=since, until=until, output=output)
     else:
         with progress_bar("Replaying") as progress:
-            through: dict[str, Any] = {"mqtt": mqtt, "kafka": kafka, "speed": speed}
+            through: dict[str, Any] = {"mqtt": mqtt, "kafka": kafka, "speed": speed, "link": link}
             done = replay(bundle, recordings, output=output, progress=progress, **through)
     result(done.summary, _describe(done.summary, output))
 
@@ -107,8 +109,29 @@ def _describe(summary: dict[str, Any], output: Path) -> str:
             table(["link", "missing", *_BYTES, "MB a month*"], rows),
             "* An estimate with MQTT, TCP/IP, receipts and keepalives; the month is one site's, "
             "with TLS.",
+            *(_describe_offload(summary["offload"]) if "offload" in summary else ()),
         ]
     )
+
+
+def _describe_offload(offload: dict[str, Any]) -> list[str]:
+    shares = ("up", "shallow", "deep", "offloaded", "fallback")
+
+    def row(name: str, it: dict[str, Any]) -> list[str]:
+        link = [f"{it[key]:,.0f}" for key in ("ticks", "kbit_s", "round_trip_ms")]
+        costs = [f"{it['latency_ms']:.1f}", f"{1000 * it['watts']:.1f}"]
+        return [name, *link, *(f"{it[key]:.1%}" for key in shares), *costs]
+
+    spells = offload["spells"] if len(offload["spells"]) > 1 else []
+    rows = [*(row(f"{it['from_s']:,.0f} s", it) for it in spells), row("all", offload)]
+    link = "a steady link (--link gives another)" if offload["default_link"] else "the trace"
+    header = ["from", "ticks", "kbit/s", "round trip ms", *shares, "answer ms*", "mW*"]
+    return [
+        "",
+        f"The policy over {link}:",
+        table(header, rows),
+        "* An estimate, from the pipeline's [power].",
+    ]
 
 
 def describe_score(score: dict[str, Any]) -> str:

@@ -33,6 +33,7 @@ from thinwire.operators.errors import UserError
     help="By default, text and up to 20 whole numbers are classes.",
 )
 @option("--seed", type=click.IntRange(0, 2**31 - 1), default=0, help="For every random choice.")
+@option("--exits", is_flag=True, help="mlp, conv: add early exits, and learn when to offload.")
 @network_options
 def command(
     pipeline: Path,
@@ -91,6 +92,10 @@ def describe_training(report: dict[str, Any]) -> str:
             for own in scores["classes"]
         ]
         lines += ["", table(header, by_class)]
+    if (offload := report.get("offload", {})).get("shares"):
+        shares = offload["shares"] | {"policy": None}
+        places = [(it, show(offload["accuracy"][it]), show(shares[it])) for it in shares]
+        lines += ["", table(("made at", "test accuracy", "share, on a simulated link"), places)]
     sent = report["bytes"]
     lines += [
         "",

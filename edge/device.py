@@ -10,6 +10,7 @@ import numpy as np
 
 from thinwire.bundle.bundle import Node
 from thinwire.bundle.pipeline import SECOND_NS, Pipeline
+from thinwire.edge.answerer import Answerer
 from thinwire.operators.blocks import Readings, Rows
 from thinwire.operators.channels import UNTIL_CHANGE, recode
 from thinwire.operators.extractor import Extractor
@@ -31,13 +32,17 @@ class Reached(NamedTuple):
 class Device:
     """Takes either blocks of a recording, whose times are trusted, or live readings."""
 
-    def __init__(self, site: str, node: Node, pipeline: Pipeline) -> None:
+    def __init__(
+        self, site: str, node: Node, pipeline: Pipeline, answerer: Answerer | None = None
+    ) -> None:
+        """With an `answerer`, the device is alone at its site, and frames its answers."""
         part, most_ticks = node.part, node.frames.max_ticks
         assert part.encoder is not None
         frame_ticks = min(pipeline.frame_ticks, most_ticks)
         self._part = part
         self._site = site
         self._encoder = part.encoder
+        self._answerer = answerer
         self._pipeline = pipeline
         self._names = tuple(channel.name for channel in part.channels)
         hop_ticks = pipeline.features.hop_ticks
@@ -49,7 +54,7 @@ class Device:
                 pipeline.step_ns,
                 pipeline.lateness_ns,
                 pipeline.max_ahead_ns,
-                frame_ticks * hop_ticks,
+                1 if answerer else frame_ticks * hop_ticks,
                 held,
                 1 + max(it.median_ticks + it.interpolate_ticks for it in part.channels),
                 any(it.hold_ticks >= UNTIL_CHANGE for it in part.channels),
@@ -226,7 +231,11 @@ class Device:
                 kept = ticks >= self._begins
                 ticks, values, present = ticks[kept], values[:, kept], present[kept]
                 self._begins = None if len(ticks) else self._begins
-            if len(ticks):
+            if len(ticks) and self._answerer:
+                codes, asked = self._answerer.answer_rows(self._site, Rows(ticks, values, present))
+                cuts += self._framer.push(codes.ticks, codes.values, codes.present)
+                cuts += self._framer.release() if asked else []
+            elif len(ticks):
                 cuts += self._framer.push(ticks, self._encoder.encode(values), present)
         return cuts + self._framer.settle(self._extractor.settled)
 

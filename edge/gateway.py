@@ -7,6 +7,7 @@ import numpy as np
 
 from thinwire.bundle.bundle import Node
 from thinwire.bundle.pipeline import Pipeline
+from thinwire.edge.answerer import Answerer
 from thinwire.edge.store import DiskShelf
 from thinwire.operators.blocks import Run
 from thinwire.operators.framer import Cut, borders
@@ -14,10 +15,13 @@ from thinwire.operators.join import Join, Joined, Timing, silent_run, stack
 
 
 class Gateway:
-    """Joins a node's own partials with its children's, and merges them."""
+    """Joins a node's own partials with its children's, and merges them or answers from them."""
 
-    def __init__(self, node: Node, pipeline: Pipeline, shelf: DiskShelf) -> None:
+    def __init__(
+        self, node: Node, pipeline: Pipeline, shelf: DiskShelf, answerer: Answerer | None
+    ) -> None:
         self._node = node
+        self.answerer = answerer
         self._frame_ticks = min(pipeline.frame_ticks, node.frames.max_ticks)
         self.shelf = shelf
         own = {} if node.own_silence is None else {node.name: silent_run(node.own_silence, 1)}
@@ -32,10 +36,12 @@ class Gateway:
 
     def cuts(self, joined: list[Joined]) -> Iterator[tuple[str, Cut]]:
         """Merge joined ticks, and yield them by site in as few frames as their evidence allows."""
+        if self.answerer:
+            joined = list(self.answerer.answer_joined(joined))
         joined = sorted(joined, key=lambda it: (it.site, it.start))
         for (site, evidence), alike in groupby(joined, lambda it: (it.site, it.evidence)):
             ticks, stacked = stack(list(alike))
-            merged = self._node.merge(stacked)
+            merged = stacked if self.answerer else self._node.merge(stacked)
             breaks = np.flatnonzero(np.diff(ticks) != 1) + 1
             for span, partials in zip(
                 np.split(ticks, breaks), np.split(merged, breaks, axis=1), strict=True

@@ -10,6 +10,7 @@ from contextlib import closing
 from typing import Any, NamedTuple
 
 from thinwire.bundle.bundle import Bundle, parse_bundle
+from thinwire.edge.desk import LiveDesk
 from thinwire.edge.device import Reached
 from thinwire.edge.host import Frames, Host, Recorded
 from thinwire.edge.listener import hear
@@ -52,9 +53,11 @@ class Generations:
         make_parser: Callable[[Sequence[Channel]], Parser],
         now: Now,
         recorder: Recorder | None = None,
+        desk: LiveDesk | None = None,
     ) -> None:
         self.base = base
         self.recorder = recorder
+        self.desk = desk
         self.nodes = nodes
         self._store = store
         self._tally = tally
@@ -232,7 +235,8 @@ class Generations:
         if generation not in self._hosts:
             delivered = self.delivered(generation)
             bundle = assembled(delivered.shares) if delivered else self.base
-            host = Host(bundle, self.nodes, self._store, self._tally, generation=generation)
+            own = bundle, self.nodes, self._store, self._tally
+            host = Host(*own, generation=generation, desk=self.desk)
             channels = [it for name in self.nodes for it in bundle.parts[name].channels]
             self._hosts[generation], self._parsers[generation] = host, self._make_parser(channels)
             self._channels[generation] = channels
@@ -242,5 +246,7 @@ class Generations:
 def assembled(shares: Mapping[str, bytes]) -> Bundle:
     """Put the shares of a process's nodes together."""
     bundles = [parse_bundle(share, f"the update of {node}") for node, share in shares.items()]
+    if (top := bundles[0].pipeline.offload.node) and top in shares:
+        return bundles[list(shares).index(top)]
     parts = {name: part for bundle in bundles for name, part in bundle.parts.items()}
     return Bundle(bundles[0].pipeline, parts, lambda: bundles[0].cloud)

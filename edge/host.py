@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from thinwire.bundle.bundle import Bundle
 from thinwire.bundle.pipeline import SECOND_NS
+from thinwire.edge.answerer import Answerer, Desk
 from thinwire.edge.device import Device, Reached
 from thinwire.edge.gateway import Gateway
 from thinwire.edge.notices import Notice, is_notice, write_notice
@@ -64,12 +65,18 @@ class Host:
         *,
         compiled: bool = False,
         generation: int = 0,
+        desk: Desk | None = None,
     ) -> None:
         self.bundle = bundle
         self._generation = generation
         self._pipeline = bundle.pipeline
         self._nodes = {name: bundle.node(name) for name in nodes}
         self._store = store
+        self._answerers: dict[str, Answerer] = {}
+        if (top := self._pipeline.offload.node) in self._nodes and bundle.answering:
+            (self._nodes[top],) = bundle.inputs
+            shelf = DiskShelf(store, f"{self._scope(top)}/history")
+            self._answerers[top] = Answerer(bundle, generation, shelf, desk, compiled=compiled)
         self._tally = tally
         self._compiled = compiled
         self._readers = {name: it for name, it in self._nodes.items() if it.part.encoder}
@@ -79,7 +86,9 @@ class Host:
             for index, channel in enumerate(node.part.channels)
         }
         self._gateways = {
-            name: Gateway(node, self._pipeline, DiskShelf(store, self._scope(name)))
+            name: Gateway(
+                node, self._pipeline, DiskShelf(store, self._scope(name)), self._answerers.get(name)
+            )
             for name, node in self._nodes.items()
             if node.inputs
         }
@@ -182,12 +191,15 @@ class Host:
 
     def _join(self, site: str, name: str, sender: str, run: Run) -> None:
         gateway, unix_s = self._gateways[name], self.unix_s
-        if unix_s and self._pipeline.is_ahead(run.stop - 1, int(unix_s * SECOND_NS)):
+        if not unix_s or not self._pipeline.is_ahead(run.stop - 1, int(unix_s * SECOND_NS)):
+            gateway.join.add(site, gateway.slots[sender], run, self._clock_s)
+        elif gateway.answerer:
+            detail = "its ticks are in the future. Set the clock"
+            self._tally.set_aside("clock", f"{site}/{sender}", detail)
+        else:
             # Kept here, it would be joined with the others' partials once its time came.
             for _, cut in gateway.cuts([gateway.join.alone(site, gateway.slots[sender], run)]):
                 self._send_cuts(site, name, [cut])
-        else:
-            gateway.join.add(site, gateway.slots[sender], run, self._clock_s)
 
     def advance(self, now: Now) -> None:
         """Do what has fallen due by the clock."""
@@ -242,6 +254,8 @@ class Host:
             self._store.put(self._key(site, name), self._devices[site, name].state())
         for gateway in self._gateways.values():
             gateway.shelf.apply(gateway.join.changes())
+        for answerer in self._answerers.values():
+            answerer.save()
         if self._gateways:
             self._store.put(f"clock/{self._generation}", self._clock_s)
 
@@ -257,9 +271,11 @@ class Host:
             del self._devices[self._ended.pop()]
         for gateway in self._gateways.values():
             gateway.join.forget()
+        for answerer in self._answerers.values():
+            answerer.saved()
 
     def _scope(self, name: str) -> str:
-        return f"{self._generation}/{self._nodes[name].fingerprint.hex()[:16]}"
+        return f"{self._generation}/{self._nodes[name].scope}"
 
     def _key(self, site: str, name: str) -> str:
         return f"device/{self._scope(name)}/{site}"
@@ -268,7 +284,9 @@ class Host:
         self._changed.add((site, name))
         self._ended.discard((site, name))
         if (device := self._devices.get((site, name))) is None:
-            device = self._devices[site, name] = Device(site, self._nodes[name], self._pipeline)
+            alone = None if name in self._gateways else self._answerers.get(name)
+            device = Device(site, self._nodes[name], self._pipeline, alone)
+            self._devices[site, name] = device
             if state := self._store.get(self._key(site, name)):
                 device.restore(state, now)
         return device

@@ -137,6 +137,10 @@ class DiskShelf:
                 entries.append(Entry(*row))
         return entries
 
+    def beyond(self, site: str, tick: int) -> bool:
+        query = f"{_ENTRIES} AND site = ? AND stop > ? LIMIT 1"
+        return self._db.execute(query, (self.scope, site, tick)).fetchone() is not None
+
     def due(self, now: float) -> list[Entry]:
         query = f"{_ENTRIES} AND due <= ? ORDER BY due LIMIT {DUE_AT_ONCE}"
         return [Entry(*row) for row in self._db.execute(query, (self.scope, now))]

@@ -10,6 +10,8 @@ from thinwire.operators.errors import BadData, UserError
 MAX_SITE_BYTES = 128
 RECEIPTS = "/r"
 """Appended to a link's topic for the receipts that travel back along it."""
+REPLIES = "/a"
+"""Appended likewise for the cloud's answers to what a node offloads."""
 
 
 @lru_cache(maxsize=1 << 16)
@@ -55,6 +57,10 @@ class Topics:
     def predictions(self, site: str) -> str:
         """The MQTT topic of a site's predictions."""
         return f"{self.name}/predictions/{escape(site)}/out"
+
+    def replies(self, site: str, node: str) -> str:
+        """The MQTT topic of the cloud's answers to the ticks that a node offloads."""
+        return self.link(site, node) + REPLIES
 
     def offers(self, site: str | None, node: str) -> str:
         """The MQTT topic of the rollouts to a node of one site, or for None of every site."""

@@ -7,7 +7,7 @@ only a few probes, which spares the network and leaves the window to the others.
 """
 
 from collections import deque
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
 from thinwire.edge.mqtt import MqttBroker, MqttConnection
@@ -81,6 +81,8 @@ class Uplink:
         self._silences = 0
         self._stalled: str | None = None
         self._clock_offset_s: float | None = None
+        self.on_receipt: Callable[[float, float, int, int], None] | None = None
+        """Given the time, its oldest frame's age, and the bytes that it confirms and leaves."""
         self.connection = MqttConnection(
             broker,
             subscriptions=[*(link + RECEIPTS for link in links), *also],
@@ -94,6 +96,13 @@ class Uplink:
     def unix_time(self, now_s: float) -> float | None:
         """The time by the far end's clock at monotonic `now_s`, once a receipt has told it."""
         return None if self._clock_offset_s is None else now_s + self._clock_offset_s
+
+    def is_flowing(self, since_s: float) -> bool:
+        """Whether it is connected, and has not been without receipts since before a time."""
+        if not self.connection.connected or self._confirmed_s > since_s:
+            return self.connection.connected
+        links = self._links.values()
+        return not any(it.stalls or (it.flights and it.progress_s < since_s) for it in links)
 
     def send(self, fresh: Iterable[Frame], now_s: float) -> None:
         """Send `fresh` frames, and do whatever else is due."""
@@ -175,9 +184,11 @@ class Uplink:
             self._tally.set_aside(error.cause, topic, str(error))
             return
         link = self._links.get(topic.removesuffix(RECEIPTS))
+        sent_s, size = [], self._outbox.size
         for identity in ids:
             if link and identity in link.flights:
                 flight = self._land(link, identity)
+                sent_s.append(flight.sent_s)
                 for frame in flight.frames:
                     self._outbox.remove(frame)
                 self._tally.counts["frames_confirmed"] += len(flight.frames)
@@ -186,6 +197,9 @@ class Uplink:
                 link.stalls = self._silences = 0
                 if unix_s:
                     self._clock_offset_s = unix_s - now_s
+        if sent_s and self.on_receipt:
+            left = self._outbox.size
+            self.on_receipt(now_s, now_s - min(sent_s), size - left, left)
 
     def _give_up_waiting(self, now_s: float) -> None:
         patience_s = self._patience_s

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from thinwire.bundle.bundle import Bundle, Cloud, Node, Part
+from thinwire.factoring.answering import placed
 from thinwire.factoring.report import measure
 from thinwire.factoring.sent import Sent
 from thinwire.factoring.table import FeatureTable
@@ -58,7 +59,7 @@ def assemble(
         for node in coded:
             parts[node.name] = replace(node.part, tables=_learn(node, sent[node.name], table))
     report = {"model": description} | measure(Bundle(table.pipeline, parts, cloud), table)
-    return Bundle(table.pipeline, parts, replace(cloud, report=report))
+    return placed(Bundle(table.pipeline, parts, replace(cloud, report=report)), table)
 
 
 def _learn(node: Node, partials: Partials, table: FeatureTable) -> Tables:

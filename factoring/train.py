@@ -6,9 +6,11 @@ from pkgutil import resolve_name
 from typing import Any
 
 from thinwire.bundle.bundle import Bundle
-from thinwire.bundle.pipeline import PipelineLike
+from thinwire.bundle.pipeline import Pipeline, PipelineLike
+from thinwire.factoring.answering import answer_bytes
+from thinwire.factoring.exits import learning_pipeline, train_exits
 from thinwire.factoring.neural.kinds import prepare_pipeline
-from thinwire.factoring.report import frame_sample, measure_bytes
+from thinwire.factoring.report import frame_sample
 from thinwire.factoring.table import FeatureTable, feature_table
 from thinwire.factoring.training_scores import training_report
 from thinwire.factoring.training_task import Task, prepare_task
@@ -40,19 +42,29 @@ def train(
     holdout: str = "time",
     predict: str | None = None,
     seed: int = 0,
+    exits: bool = False,
     **settings: Any,
 ) -> Bundle:
     """Train a model and split it. Its scores are in `bundle.cloud.report["training"]`.
 
     Rows are held out in blocks of "time" or by "site"; `test` replaces the test part. `predict`
     is "classes" or "number", and by default follows the target. `settings` go to the kind.
+    `exits` stands for `offload = "learnt"`, with which a network gets early exits.
     """
     holding = {"test": test, "holdout": holdout, "predict": predict, "seed": seed}
+    pipeline = learning_pipeline(pipeline, model, exits)
     fit, task, recorded = prepare(pipeline, recordings, model, settings, **holding)
     bundle = fit(task)
-    bundle.cloud.report.update(measure_bytes(bundle, recorded))
+    bundle.cloud.report.update(answer_bytes(bundle, recorded))
     bundle.cloud.report["training"] = {"model": model} | training_report(task, bundle)
     return bundle
+
+
+def trainer(model: str, pipeline: Pipeline) -> "partial[Bundle]":
+    """Return the function that turns a `Task` and settings into a kind's bundle."""
+    if pipeline.offload.is_learnt:
+        return partial(train_exits, kind=model)
+    return partial(resolve_name(f"thinwire.factoring.{KINDS[model]}"))
 
 
 def prepare(
@@ -71,7 +83,8 @@ def prepare(
         raise UserError(
             f'--model: expected one of {", ".join(KINDS)}, got "{model}".{suggest(model, KINDS)}'
         )
-    fit = partial(resolve_name(f"thinwire.factoring.{KINDS[model]}"), **settings)
+    pipeline = learning_pipeline(pipeline, model, exits=False)
+    fit = partial(trainer(model, pipeline), **settings)
     if KINDS[model].startswith("neural."):
         pipeline = prepare_pipeline(pipeline, model, settings)
     task = prepare_task(pipeline, recordings, **holding)

@@ -1,16 +1,19 @@
 """The bundles that a pipeline's frames may come from."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from thinwire.bundle.bundle import Bundle
-from thinwire.operators.blocks import Run
 from thinwire.operators.errors import BadData, UserError
-from thinwire.operators.header import generation_of
+from thinwire.operators.header import MARKED, Fields, generation_of
 
 Edition = tuple[int, str]
 """A rollout generation, and the id of its bundle. Generation 0 is one that jobs start with."""
-Decoded = tuple[Edition, int, Run]
-"""A frame's edition, the place of its node among that bundle's inputs, and its run."""
+Checked = tuple[str, Edition, int, bytes, Fields, float]
+"""A sound frame: its site, edition, place among that bundle's inputs, bytes, header, and age in
+seconds. It is a plain tuple because there is one for every frame."""
+_Route = tuple[Edition, int, Callable[[bytes], Fields]]
 
 
 class Catalogue:
@@ -18,6 +21,7 @@ class Catalogue:
 
     def __init__(self, base: Bundle) -> None:
         self.base = base
+        self._routes: dict[tuple[int, str], list[_Route]] = {}
         self._faults: dict[str, str | None] = {base.id: None}
 
     def bundle(self, bundle_id: str) -> Bundle:
@@ -46,36 +50,35 @@ class Catalogue:
         """The bundles of a generation, the likeliest first."""
         return [] if generation else [self.base.id]
 
-    def decode(self, node: str, payloads: list[bytes]) -> list[Decoded | BadData]:
-        """Decode a node's frames, with one kernel call for each bundle that they come from."""
-        waiting: dict[int, dict[int, bytes]] = {}
-        for index, payload in enumerate(payloads):
-            generation, frame = generation_of(payload)
-            waiting.setdefault(generation, {})[index] = frame
-        results: dict[int, Decoded | BadData] = {}
-        for generation, frames in waiting.items():
-            fault = BadData("generation", f"no rollout has the generation {generation}")
-            faults: dict[int, BadData] = {}
-            for bundle_id in self.ids(generation):
-                try:
-                    bundle, edition = self.usable(bundle_id), (generation, bundle_id)
-                except BadData as error:
-                    fault = error
-                    continue
-                if (slot := bundle.slots.get(node)) is None:
-                    known = ", ".join(list(bundle.slots)[:20])
-                    fault = BadData(
-                        "node", f"expected frames from {known}. Is it another bundle's?"
-                    )
-                    continue
-                runs = bundle.inputs[slot].frames.unpack(list(frames.values()), compiled=True)
-                for index, run in zip(list(frames), runs, strict=True):
-                    if isinstance(run, BadData):
-                        faults.setdefault(index, run)
-                    else:
-                        results[index] = (edition, slot, run)
-                        del frames[index]
-                if not frames:
-                    break
-            results.update({index: faults.get(index, fault) for index in frames})
-        return [results[index] for index in range(len(payloads))]
+    def check(self, site: str, node: str, payload: bytes, age_s: float = 0.0) -> Checked:
+        """Find the bundle that made a frame, or raise `BadData`."""
+        generation, frame = generation_of(payload) if payload >= MARKED else (0, payload)
+        fault = None
+        for edition, slot, check in self._routes.get((generation, node)) or self._find(
+            generation, node
+        ):
+            try:
+                return site, edition, slot, frame, check(frame), age_s
+            except BadData as error:
+                fault = fault or error
+        assert fault is not None
+        raise fault
+
+    def _find(self, generation: int, node: str) -> list[_Route]:
+        routes: list[_Route] = []
+        fault = BadData("generation", f"no rollout has the generation {generation}")
+        for bundle_id in self.ids(generation):
+            try:
+                bundle = self.usable(bundle_id)
+            except BadData as error:
+                fault = error
+                continue
+            if (slot := bundle.slots.get(node)) is None:
+                known = ", ".join(list(bundle.slots)[:20])
+                fault = BadData("node", f"expected frames from {known}. Is it another bundle's?")
+            else:
+                routes.append(((generation, bundle_id), slot, bundle.inputs[slot].frames.check))
+        if not routes:
+            raise fault
+        self._routes[generation, node] = routes
+        return routes

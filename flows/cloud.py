@@ -18,9 +18,9 @@ from thinwire.edge.monitor import monitor
 from thinwire.edge.mqtt import MqttBroker
 from thinwire.edge.tally import Tally
 from thinwire.edge.topics import Topics
+from thinwire.flows.answers import require_way_back
 from thinwire.flows.bridge import ensure_frames_topic
 from thinwire.flows.catalogue import Catalogue
-from thinwire.flows.decoding import Decoder
 from thinwire.flows.kafka_client import KafkaCluster
 from thinwire.flows.kafka_reader import extent_of
 from thinwire.flows.kafka_source import FrameSource
@@ -33,6 +33,7 @@ from thinwire.flows.recovery import SHARDS, cluster_settings, recovery_in
 from thinwire.flows.running import STATE_FOLDER, Stopped, patiently, run_flow
 from thinwire.flows.shard import Shard
 from thinwire.flows.sinks import DurableSink
+from thinwire.flows.sorting import Sorter
 
 log = logging.getLogger(__name__)
 
@@ -44,15 +45,11 @@ def predictions_from(
     open_shard: Callable[[Any], Shard],
     tally: Tally,
     block_rows: int = ROWS_A_TEXT,
-) -> tuple[Stream[Predictions], Stream[DeadLetter]]:
+) -> Stream[Predictions | DeadLetter]:
     """The steps between frames and predictions, for the deployed job and for replay."""
-    decoded = op.flat_map_batch("decode", frames, Decoder(catalogue, shards, tally))
-    sorted_out: Any = op.branch("sort_out", decoded, lambda it: isinstance(it, DeadLetter))
-    joined = op.stateful_batch("join", sorted_out.falses, open_shard)
-    unkeyed = op.key_rm("unkey", joined)
-    return op.flat_map_batch(
-        "head", unkeyed, partial(predict, catalogue, block_rows)
-    ), sorted_out.trues
+    parcels = op.flat_map_batch("sort", frames, Sorter(catalogue, shards, tally))
+    joined = op.key_rm("unkey", op.stateful_batch("join", parcels, open_shard))
+    return op.flat_map_batch("head", joined, partial(predict, catalogue, block_rows))
 
 
 def run_cloud(
@@ -74,6 +71,7 @@ def run_cloud(
     For a cluster, give every process the same `addresses` and `state`, and its own `process`.
     """
     bundle, stop, tally = load_bundle(bundle), stop or threading.Event(), Tally()
+    require_way_back(bundle, mqtt)
     wait_s = (bundle.pipeline.wait_ns if wait is None else parse_duration(wait)) / 1e9
     folder = Path(state or STATE_FOLDER / bundle.pipeline.name / "cloud")
     topics, cluster = Topics(bundle.pipeline.name), KafkaCluster.from_address(kafka)
@@ -105,8 +103,7 @@ def run_cloud(
 
         flow = Dataflow("cloud")
         frames = op.input("frames", flow, source)
-        predictions, dead_letters = predictions_from(frames, ledger, SHARDS, open_shard, tally)
-        results = op.merge("results", predictions, dead_letters)
+        results = predictions_from(frames, ledger, SHARDS, open_shard, tally)
         op.output("write", op.key_on("here", results, lambda _: sink.key), sink)
 
         log.info("predicting with bundle %s into %s", bundle.id, topics.kafka_predictions)

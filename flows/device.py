@@ -13,11 +13,14 @@ from bytewax.dataflow import Dataflow
 from bytewax.inputs import Source
 
 from thinwire.bundle.bundle import BundleLike, load_bundle
+from thinwire.edge.desk import open_desk
 from thinwire.edge.generations import Generations
+from thinwire.edge.local_sink import SinkLike, open_sink
 from thinwire.edge.monitor import monitor
 from thinwire.edge.mqtt import MqttBroker
 from thinwire.edge.outbox import DEFAULT_LIMIT_BYTES, Outbox
 from thinwire.edge.recorder import DEFAULT_RECORD_BYTES, Recorder
+from thinwire.edge.signals import Hook
 from thinwire.edge.store import Store
 from thinwire.edge.tally import Tally
 from thinwire.flows.arrivals import ArrivalSource
@@ -58,6 +61,8 @@ def run_edge(
     record: str | PathLike[str] | None = None,
     record_mb: float = DEFAULT_RECORD_BYTES / 1e6,
     trust: Sequence[str | PathLike[str]] = (),
+    answers: SinkLike = None,
+    signals: Hook = None,
     metrics: str | None = None,
     stop: threading.Event | None = None,
 ) -> dict[str, Any]:
@@ -66,7 +71,8 @@ def run_edge(
     It ends when `stop` is set, or when the source has ended and every frame is confirmed. A
     gateway's children reach it through `local_mqtt`, or else through `mqtt`. It takes only the
     rollouts that one of the public keys in `trust` has signed. With a `record` folder, it keeps
-    its latest readings there.
+    its latest readings there. A node that answers hands each answer to `answers`, and `signals`
+    tells its policy what the system cannot.
     """
     bundle, stop, tally = load_bundle(bundle), stop or threading.Event(), Tally()
     pipeline, broker = bundle.pipeline, MqttBroker.from_url(mqtt)
@@ -82,8 +88,10 @@ def run_edge(
         if record is not None:
             recorder = Recorder(Path(record), state_name(sites, nodes), int(record_mb * 1e6), tally)
             stack.callback(recorder.close)
+        sink = stack.enter_context(open_sink(answers, LOCAL_PREFIX))
+        desk = open_desk(pipeline, nodes, sink, signals, store, tally, takes_rollouts=bool(trust))
         now = read_clocks()
-        hosted = Generations(bundle, sites, nodes, store, tally, make_parser, now, recorder)
+        hosted = Generations(bundle, sites, nodes, store, tally, make_parser, now, recorder, desk)
         station = connect(hosted, store, outbox, (broker, local), trust, tally, stack)
 
         log.info("state is in %s, with %d frames in the outbox", folder, outbox.frames)

@@ -5,10 +5,9 @@ from typing import Any
 
 from thinwire.bundle.bundle import Bundle
 from thinwire.edge.tally import Tally
-from thinwire.flows.catalogue import Catalogue, Decoded, Edition
+from thinwire.flows.catalogue import Catalogue, Checked, Edition
 from thinwire.operators.drift import Expected, Growth
-from thinwire.operators.errors import BadData
-from thinwire.operators.header import generation_of, peek
+from thinwire.operators.header import Header
 
 _WHOLE_BATCH = 4
 _MOST_STRIDE = 61
@@ -24,23 +23,16 @@ class DriftWatch:
         self._tally = tally
         self._expected: dict[tuple[str, str], Expected | None] = {}
         self._followed: dict[tuple[str, str], tuple[Edition, Growth | None]] = {}
-        self._turns: dict[str, int] = {}
+        self._turn = 0
         self._due: set[tuple[str, str]] = set()
         tally.levels["refresh_due"] = 0
 
-    def add(
-        self,
-        node: str,
-        senders: Sequence[Sequence[Any]],
-        payloads: Sequence[bytes],
-        results: Sequence[Decoded | BadData],
-    ) -> None:
-        """Take a batch of a node's frames, and look at a few. Each sender starts with its site."""
-        stride = min(len(payloads) // _WHOLE_BATCH | 1, self._most_stride)
-        turn = self._turns[node] = self._turns.get(node, 0) + 1
-        for index in range(turn % stride, len(payloads), stride):
-            if not isinstance(decoded := results[index], BadData):
-                self._take(senders[index][0], node, decoded[0], payloads[index], stride)
+    def add(self, frames: Sequence[Checked]) -> None:
+        """Take a batch of frames, and look at a few."""
+        stride = min(len(frames) // _WHOLE_BATCH | 1, self._most_stride)
+        self._turn += 1
+        for frame in frames[self._turn % stride :: stride]:
+            self._take(frame, stride)
 
     def figures(self, site: str, node: str) -> dict[str, Any]:
         """Return a node's `size_ratio` and `refresh_due`. Either is None while it is not known."""
@@ -50,8 +42,9 @@ class DriftWatch:
         is_unclear = growth.is_suspect and not growth.is_due
         return {"size_ratio": growth.ratio, "refresh_due": None if is_unclear else growth.is_due}
 
-    def _take(self, site: str, node: str, edition: Edition, payload: bytes, stride: int) -> None:
-        key = (site, node)
+    def _take(self, checked: Checked, stride: int) -> None:
+        site, edition, slot, frame, header, _ = checked
+        key = (site, node := self._catalogue.bundle(edition[1]).inputs[slot].name)
         followed, growth = self._followed.get(key, (None, None))
         if followed != edition:
             if followed and followed[0] > edition[0]:
@@ -60,8 +53,7 @@ class DriftWatch:
             growth = Growth(expected) if expected else None
             self._followed[key] = (edition, growth)
         if growth:
-            frame = generation_of(payload)[1]
-            growth.add(peek(frame), len(frame), stride)
+            growth.add(Header._make(header), len(frame), stride)
         if growth and growth.is_due:
             self._due.add(key)
             self._tally.warn(
@@ -94,4 +86,6 @@ def judge_links(bundle: Bundle, links: Sequence[Mapping[str, Any]]) -> dict[str,
 
 
 def _expected(bundle: Bundle, node: str) -> Expected | None:
+    if bundle.answering and node in bundle.slots:
+        return None  # Its frames hold answers, which the report's figure does not describe.
     return Expected.of(bundle.cloud.report, node, bundle.pipeline.hop_ns)

@@ -8,6 +8,7 @@ import orjson
 from thinwire.bundle.bundle import Bundle
 from thinwire.flows.predictions import Predictions, account
 from thinwire.operators.blocks import Ints
+from thinwire.operators.family import MADE_AT
 from thinwire.operators.weaving import weave
 
 _SPELLING = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NAIVE_UTC | orjson.OPT_UTC_Z
@@ -21,14 +22,16 @@ def json_lines(predictions: Predictions) -> tuple[memoryview, Ints]:
     numbers = outcome.prediction if bundle.cloud.output.classes is None else outcome.probabilities
     known = zip(predictions.evidence, predictions.revisions.tolist(), strict=True)
     heads = [b'{"site":%b,"time":' % orjson.dumps(site) for site in predictions.sites]
-    tails = [_tail(bundle, evidence, revision) for evidence, revision in known]
+    places = MADE_AT[:1] if outcome.places is None else MADE_AT
+    tails = [_tail(bundle, *it, place) for it in known for place in places]
 
     stretch = np.repeat(np.arange(len(heads)), predictions.lengths)
     plan = np.empty((len(stretch), 3 + len(keys)), np.int64)
     plan[:, 0] = len(labels) + len(keys) + stretch
     plan[:, 1] = 0 if bundle.cloud.output.classes is None else outcome.prediction
     plan[:, 2:-1] = len(labels) + np.arange(len(keys))
-    plan[:, -1] = plan[:, 0] + len(heads)
+    tail = stretch if outcome.places is None else stretch * len(places) + outcome.places
+    plan[:, -1] = len(labels) + len(keys) + len(heads) + tail
     times = (predictions.times_ns // 1000).view("datetime64[us]")
     lists = [times] if numbers is None else [times, numbers.T.ravel()]
     return weave(
@@ -51,7 +54,7 @@ def _names(bundle: Bundle) -> tuple[list[bytes], list[bytes]]:
 
 
 @lru_cache(maxsize=4096)
-def _tail(bundle: Bundle, evidence: bytes, revision: int) -> bytes:
+def _tail(bundle: Bundle, evidence: bytes, revision: int, place: str) -> bytes:
     missing, assumed = account(bundle.devices, evidence)
     fields = {"missing": missing, "assumed": assumed, "revision": revision, "bundle": bundle.id}
-    return b",%b\n" % orjson.dumps(fields)[1:]
+    return b",%b\n" % orjson.dumps(fields | {"made_at": place})[1:]

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any
 
 from bytewax.inputs import FixedPartitionedSource, StatefulSourcePartition
@@ -11,10 +11,12 @@ from thinwire.edge.tally import Tally
 from thinwire.flows.kafka_client import KafkaCluster
 from thinwire.flows.kafka_reader import Extent, KafkaReader
 from thinwire.flows.records import DeadLetter, Delivery, Pulse, read_record
-from thinwire.flows.running import patiently, soon
+from thinwire.flows.running import patiently
 
 VERSION = 1
 PULSE_S = 0.2
+ROUND_S = 0.02
+_BACKLOG_RECORDS = 100
 BATCH_BYTES = 256 << 10
 
 
@@ -98,7 +100,7 @@ class _Partition(StatefulSourcePartition[Fetched, Any]):
             self._busy = bool(reader.take(number, BATCH_BYTES))
             return []
         records = reader.take(number, BATCH_BYTES)
-        self._busy = bool(records)
+        self._busy = len(records) >= _BACKLOG_RECORDS or (source.bounded and bool(records))
         if records:
             self._offsets[number] = records[-1].offset + 1
         batch: list[Fetched] = [
@@ -111,7 +113,10 @@ class _Partition(StatefulSourcePartition[Fetched, Any]):
         return batch
 
     def next_awake(self) -> datetime | None:
-        return None if self._busy else soon()
+        # All partitions wake together, so that their frames share the fixed costs of a batch.
+        if self._busy:
+            return None
+        return datetime.fromtimestamp((time.time() // ROUND_S + 1) * ROUND_S, UTC)
 
     def snapshot(self) -> Any:
         topic_id = self._source.extent.topic_id

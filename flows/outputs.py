@@ -3,7 +3,7 @@
 import csv
 import os
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
 from itertools import groupby, pairwise
 from operator import itemgetter
@@ -14,6 +14,7 @@ import polars as pl
 from thinwire.edge.mqtt import MqttBroker, MqttConnection
 from thinwire.edge.tally import Tally
 from thinwire.edge.topics import Topics
+from thinwire.flows.answers import replies
 from thinwire.flows.json_lines import json_lines
 from thinwire.flows.kafka_writer import MAX_RECORD_BYTES, KafkaWriter
 from thinwire.flows.predictions import Predictions, account, to_table
@@ -53,10 +54,14 @@ class Outputs:
         if self._kafka.is_full:
             self._kafka.flush()
         if isinstance(item, DeadLetter):
+            item.note(self._tally)
             key = item.site.encode() if item.site else None
             self._kafka.send(self._topics.kafka_dead_letters, key, item.to_json())
             return
         self._count(item)
+        if self._mqtt:
+            for topic, reply in replies(item):
+                self._publish(self._mqtt, topic, [reply])
         text, borders = json_lines(item)
         ends, first = borders.tolist(), 0
         stretches = zip(item.sites, item.lengths.tolist(), strict=True)
@@ -65,7 +70,7 @@ class Outputs:
             for value in _lines(text, own) if self._one_per_record else _arrays(text, own):
                 self._kafka.send(self._topics.kafka_predictions, site.encode(), value)
             if self._mqtt:
-                self._publish(self._mqtt, site, _lines(text, own))
+                self._publish(self._mqtt, self._topics.predictions(site), _lines(text, own))
         if self._file:
             self._file.write(item, text)
 
@@ -84,8 +89,7 @@ class Outputs:
             counts["predictions_with_missing"] += length * bool(missing)
             counts["predictions_with_assumed"] += length * bool(assumed)
 
-    def _publish(self, connection: MqttConnection, site: str, lines: Iterator[bytes]) -> None:
-        topic = self._topics.predictions(site)
+    def _publish(self, connection: MqttConnection, topic: str, lines: Iterable[bytes]) -> None:
         self._tally.problem("mqtt", connection.trouble)
         for line in lines:
             if connection.unsent >= MAX_UNSENT_MESSAGES or not connection.publish(topic, line, 1):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
+from thinwire.edge.tally import Tally
 from thinwire.edge.topics import escape, sender_of
 from thinwire.operators.errors import BadData, UserError
 
@@ -33,6 +34,11 @@ class DeadLetter(NamedTuple):
     cause: str
     detail: str
     payload: bytes
+
+    def note(self, tally: Tally) -> None:
+        tally.set_aside(
+            self.cause, f"{self.site}/{self.node}" if self.site else "kafka", self.detail
+        )
 
     def to_json(self) -> bytes:
         payload = base64.b64encode(self.payload[:_MOST_KEPT_BYTES]).decode()

@@ -20,14 +20,16 @@ from thinwire.flows.catalogue import Catalogue
 from thinwire.flows.cloud import predictions_from
 from thinwire.flows.drift_watch import judge_links
 from thinwire.flows.finals import Finals
+from thinwire.flows.link_replay import TraceDesk
 from thinwire.flows.links import Links
 from thinwire.flows.playback import RecordingSource, channels_in
-from thinwire.flows.predictions import ROWS_A_TABLE
-from thinwire.flows.records import Delivery
+from thinwire.flows.predictions import ROWS_A_TABLE, Predictions
+from thinwire.flows.records import DeadLetter, Delivery
 from thinwire.flows.running import read_clocks, run_flow
 from thinwire.flows.shard import Shard
 from thinwire.flows.sinks import CallSink
 from thinwire.operators.blocks import Readings
+from thinwire.operators.costs import Trace
 from thinwire.operators.errors import UserError
 from thinwire.recordings.kept import with_kept
 from thinwire.recordings.recording import RecordingsLike, open_recording
@@ -53,17 +55,19 @@ def replay(
     mqtt: str | None = None,
     kafka: str | None = None,
     speed: float | None = None,
+    link: RecordingsLike | Trace | None = None,
     progress: Progress | None = None,
 ) -> Replay:
     """Predict from recordings, in this process or through the brokers `mqtt` and `kafka`.
 
-    With an `output` file, memory stays bounded. `speed` is a multiple of real time.
+    With an `output` file, memory stays bounded. `speed` is a multiple of real time. `link` is
+    the trace over which a learnt policy decides.
     """
     began_s = time.perf_counter()
     if (mqtt is None) != (kafka is None):
         raise UserError("--mqtt and --kafka go together. Give both, or neither.")
     bundle, tally = load_bundle(bundle), Tally()
-    pipeline, links = bundle.pipeline, Links(bundle)
+    pipeline, links, desk = bundle.pipeline, Links(bundle), TraceDesk(bundle, link)
     writer = None if output is None else TableWriter(output)
     with ExitStack() as stack:
         recording = stack.enter_context(
@@ -87,7 +91,9 @@ def replay(
                 refusals.append(error)
 
         store = stack.enter_context(closing(Store()))
-        devices = _Devices(bundle, store, links, tally, progress and (progress, recording.rows))
+        devices = _Devices(
+            bundle, store, links, desk, tally, progress and (progress, recording.rows)
+        )
         flow = Dataflow("replay")
         recorded = op.input("readings", flow, RecordingSource("replay", blocks, pipeline, speed))
         frames = op.flat_map("frames", recorded, devices.frames)
@@ -104,6 +110,7 @@ def replay(
             tally.aside[cause, "recording"] += count
         done = _conclude(finals, writer, links, tally, began_s)
     done.summary["drift"] = judge_links(bundle, done.summary["links"])
+    done.summary.update(desk.summary())
     return done
 
 
@@ -136,10 +143,12 @@ class _Devices:
         bundle: Bundle,
         store: Store,
         links: Links,
+        desk: TraceDesk,
         tally: Tally,
         progress: tuple[Progress, int] | None,
     ) -> None:
-        self._host = Host(bundle, list(bundle.pipeline.devices), store, tally, compiled=True)
+        nodes = list(bundle.pipeline.devices)
+        self._host = Host(bundle, nodes, store, tally, compiled=True, desk=desk)
         self._store = store
         self._links = links
         self._tally = tally
@@ -174,11 +183,17 @@ def predict_finite(frames: Stream[Any], catalogue: Catalogue, finals: Finals, ta
     """Add the cloud's steps to a flow of finite frames, and run it."""
     with ExitStack() as stack:
 
+        def gather(it: Predictions | DeadLetter) -> None:
+            if isinstance(it, DeadLetter):
+                it.note(tally)
+            else:
+                finals.add(it)
+
         def open_shard(resumed: None) -> Shard:
             return stack.enter_context(closing(Shard(catalogue, 0.0, None, None, tally)))
 
-        predictions, _ = predictions_from(frames, catalogue, 1, open_shard, tally, ROWS_A_TABLE)
-        op.output("gather", predictions, CallSink(finals.add))
+        results = predictions_from(frames, catalogue, 1, open_shard, tally, ROWS_A_TABLE)
+        op.output("gather", results, CallSink(gather))
         run_flow(frames.flow())
 
 

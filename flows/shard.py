@@ -1,14 +1,16 @@
 """The cloud's joins for a share of the sites, kept in step with Bytewax's recovery.
 
-Each snapshot moves all that the joins hold to the shard's own file, so memory does not grow with
-idle sites or with ticks that wait for a dead device. Bytewax's snapshot is then little more than
-a serial number. The file may be ahead of the last snapshot that Bytewax committed, so it also
-keeps the latest changes, and undoes them on resuming.
+Each snapshot moves what the joins hold to the shard's own file, so memory does not grow with idle
+sites or with ticks that wait for a dead device. Bytewax's snapshot then holds little more than a
+serial number and a pair of ticks for each busy site. The file may be ahead of the last snapshot
+that Bytewax committed, so it also keeps the latest changes, and undoes them on resuming.
 """
 
 from collections.abc import Iterable
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from bytewax.operators import StatefulBatchLogic
 
@@ -16,28 +18,21 @@ from thinwire.edge.outbox import revising_s
 from thinwire.edge.store import DiskShelf, Store
 from thinwire.edge.tally import Tally
 from thinwire.flows.catalogue import Catalogue, Edition
-from thinwire.flows.decoding import Heard, Parcel
-from thinwire.flows.joining import Joining
-from thinwire.flows.records import Pulse
+from thinwire.flows.joining import Joining, Ready
+from thinwire.flows.records import DeadLetter, Pulse
+from thinwire.flows.sorting import Parcel
 from thinwire.operators.blocks import Evidence
 from thinwire.operators.errors import UserError
-from thinwire.operators.join import Joined
 from thinwire.operators.shelved import Changes, Entry
 
 VERSION = 1
 UNDO_KEPT = 8
 """Bytewax reads on only once an epoch is committed, so it is never this many behind."""
 _MOST_CREDIT_S = 1.0
+_EDITION = itemgetter(1)
 
 
-class Ready(NamedTuple):
-    """Joined ticks for the head of one edition."""
-
-    edition: Edition
-    joined: list[Joined]
-
-
-class Shard(StatefulBatchLogic[Parcel, Ready, dict[str, Any]]):
+class Shard(StatefulBatchLogic[Parcel, Ready | DeadLetter, dict[str, Any]]):
     """Without a `folder` the data is finite, and its end emits every tick that still waits."""
 
     def __init__(
@@ -60,35 +55,41 @@ class Shard(StatefulBatchLogic[Parcel, Ready, dict[str, Any]]):
         self._name: str | None = None
         if resumed:
             self._open(resumed["name"])
-            for edition in resumed["editions"]:
+            for edition, state in resumed["editions"].items():
                 if catalogue.has(edition[1]):
-                    self._joining(edition)
+                    self._joining(edition).restore(state, self._clock_s)
 
     def close(self) -> None:
         if self._name is not None:
             self._store.close()
 
-    def on_batch(self, values: list[Parcel]) -> tuple[Iterable[Ready], bool]:
+    def on_batch(self, values: list[Parcel]) -> tuple[Iterable[Ready | DeadLetter], bool]:
         if self._name is None:
             self._open(values[0].shard)
-        clock_s = self._clock_s
-        for _, items in values:
-            for item in items:
-                if isinstance(item, Heard):
-                    site, edition, slot, run, age_s = item
-                    self._joining(edition).join.add(site, slot, run, self._clock_s, age_s)
-                else:
-                    self._count_time(item)
-        for joining in self._joinings.values() if self._clock_s > clock_s else ():
-            joining.join.advance(self._clock_s)
-        return self._ready(), self.RETAIN
+        clock_s, dead = self._clock_s, []
+        for _, frames, pulses, letters in values:
+            for edition, alike in groupby(frames, _EDITION):
+                self._joining(edition).add(list(alike), self._clock_s)
+            for pulse in pulses:
+                self._count_time(pulse)
+            dead += letters
+        for joining in self._joinings.values():
+            dead += joining.settle()
+            if self._clock_s > clock_s:
+                joining.join.advance(self._clock_s)
+        return [*self._ready(), *dead], self.RETAIN
 
-    def on_eof(self) -> tuple[Iterable[Ready], bool]:
-        ready = []
-        while self._folder is None and any(it.join.finish() for it in self._joinings.values()):
-            ready += self._ready()
+    def on_eof(self) -> tuple[Iterable[Ready | DeadLetter], bool]:
+        ended: list[Ready | DeadLetter] = []
+        while self._folder is None:
+            joinings = self._joinings.values()
+            ended += [letter for it in joinings for letter in it.settle(everything=True)]
+            more = any(it.join.finish() for it in joinings)
+            ended += self._ready()
+            if not more:
+                break
             self.snapshot()
-        return ready, self.RETAIN
+        return ended, self.RETAIN
 
     def snapshot(self) -> dict[str, Any]:
         if changed := [it for joining in self._joinings.values() for it in joining.changes()]:
@@ -103,13 +104,13 @@ class Shard(StatefulBatchLogic[Parcel, Ready, dict[str, Any]]):
                     self._store.put("serial", self._serial)
         # An edition that has gone quiet is made again if a late frame needs it.
         if len(self._joinings) > 1 and not changed:
-            self._joinings = {key: it for key, it in self._joinings.items() if it.shelf.has_due()}
+            self._joinings = {key: it for key, it in self._joinings.items() if not it.is_idle}
         return {
             "version": VERSION,
             "name": self._name,
             "serial": self._serial,
             "clock_s": self._clock_s,
-            "editions": list(self._joinings),
+            "editions": {edition: it.state() for edition, it in self._joinings.items()},
         }
 
     def _joining(self, edition: Edition) -> Joining:
@@ -120,21 +121,22 @@ class Shard(StatefulBatchLogic[Parcel, Ready, dict[str, Any]]):
 
     def _ready(self) -> list[Ready]:
         ready = []
-        for edition, joining in self._joinings.items():
-            self._tally.counts["duplicate_frames"] += joining.join.duplicates
-            joining.join.duplicates = 0
-            joined = joining.take()
+        for joining in self._joinings.values():
+            if joining.join.duplicates:
+                self._tally.counts["duplicate_frames"] += joining.join.duplicates
+                joining.join.duplicates = 0
+            taken = joining.take()
             # During a rollout, say nothing incomplete of a tick that another edition has answered.
             for other in self._joinings.values():
                 if other is not joining:
-                    joined = [
+                    taken.joined[:] = [
                         it
-                        for it in joined
+                        for it in taken.joined
                         if min(it.evidence) >= Evidence.ABSENT
                         or not other.join.is_complete(*it[:3])
                     ]
-            if joined:
-                ready.append(Ready(edition, joined))
+            if taken.joined or taken.sets:
+                ready.append(taken)
         return ready
 
     def _count_time(self, pulse: Pulse) -> None:

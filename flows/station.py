@@ -17,7 +17,7 @@ from thinwire.edge.receipts import FULL
 from thinwire.edge.relay import Relay, relayed_topics
 from thinwire.edge.store import Store
 from thinwire.edge.tally import Tally
-from thinwire.edge.topics import Topics
+from thinwire.edge.topics import REPLIES, Topics
 from thinwire.edge.uplink import Uplink
 from thinwire.flows.arrivals import Arrivals
 from thinwire.operators.errors import BadData, UserError
@@ -66,7 +66,8 @@ class Station:
 
     def is_done(self) -> bool:
         """Whether nothing more can come, and all that came is confirmed."""
-        return self._ended and self._children is None and not self._outbox.frames
+        waiting = self._outbox.frames or (self._nodes.desk and self._nodes.desk.is_waiting)
+        return self._ended and self._children is None and not waiting
 
     def make_frames(self, arrivals: Arrivals) -> list[Frame]:
         """Turn what arrived into frames, and store them with the state that they came from."""
@@ -79,7 +80,9 @@ class Station:
         self.positions |= arrivals.positions
         if self._children:
             self._children.pass_to(nodes.receive)
-        self._follow_rollouts(arrivals)
+        self._read_inbox(arrivals)
+        if nodes.desk:
+            nodes.desk.advance(now_s)
         nodes.advance(now)
         if arrivals.ended and not self._ended:
             self._ended = True
@@ -121,6 +124,8 @@ class Station:
             try:
                 with self._outbox.saving():
                     self._nodes.save()
+                    if self._nodes.desk:
+                        self._nodes.desk.save()
                     self._store.expire(revising_s(self._nodes.base.pipeline), self._tally)
                     self._store.put("positions", self.positions)
                     self._store.put("has worked", self._has_worked)
@@ -141,11 +146,13 @@ class Station:
         if self._children:
             self._children.safe(now_s)
 
-    def _follow_rollouts(self, arrivals: Arrivals) -> None:
+    def _read_inbox(self, arrivals: Arrivals) -> None:
         inbox = self._uplink.inbox
         while inbox:
             topic, payload, retained = inbox.popleft()
-            if self._updates:
+            if self._nodes.desk and topic.endswith(REPLIES):
+                self._nodes.desk.hear(topic, payload)
+            elif self._updates:
                 self._updates.take(topic, payload, retained)
             elif payload:
                 detail = "this node trusts no key. Start it with --trust"
@@ -197,9 +204,13 @@ def connect(
 
         updates = stack.enter_context(closing(Updates(hosted, trust, tally)))
         also = updates.filters
+    if pipeline.offload.is_learnt and (top := str(pipeline.offload.node)) in nodes:
+        also = [*also, *(Topics(pipeline.name).replies(site, top) for site in sites)]
     links = outbound_links(pipeline, sites, nodes) | outbox.topics()
     timing: dict[str, Any] = {"receipts_s": pipeline.receipts_ns / 1e9, "keepalive_s": keepalive_s}
     uplink = stack.enter_context(closing(Uplink(above, links, outbox, tally, also=also, **timing)))
+    if hosted.desk:
+        hosted.desk.watch(uplink)
     children, relays = None, []
     if inbound := inbound_links(pipeline, sites, nodes):
         children = stack.enter_context(closing(Children(below, inbound, pipeline, tally)))

@@ -8,16 +8,16 @@ from typing import Any
 
 from thinwire.bundle.bundle import BundleLike, load_bundle
 from thinwire.bundle.keys import parse_duration
-from thinwire.edge.notices import is_notice, read_notice
+from thinwire.edge.notices import Notice, is_notice, read_notice
 from thinwire.edge.tally import Tally
 from thinwire.edge.topics import Topics
-from thinwire.flows.catalogue import Catalogue
+from thinwire.flows.catalogue import Catalogue, Checked
 from thinwire.flows.drift_watch import DriftWatch
 from thinwire.flows.kafka_client import KafkaCluster
 from thinwire.flows.kafka_reader import KafkaReader, extent_of, reached_by_user
 from thinwire.flows.ledger import ledger_of
 from thinwire.flows.records import Delivery, read_record
-from thinwire.operators.blocks import Evidence, Run
+from thinwire.operators.blocks import Evidence
 from thinwire.operators.errors import BadData
 from thinwire.recordings.spool import site_order
 
@@ -51,31 +51,21 @@ class Fleet:
         self._drift = DriftWatch(catalogue, Tally(quiet=True), most_stride=1)
 
     def add(self, deliveries: list[Delivery]) -> None:
-        by_node: dict[str, list[tuple[str, int, bytes]]] = {}
+        checked = []
         for site, frames, arrived_ns in deliveries:
             for name, payload in frames:
-                self._seen(site, name).payload_bytes += len(payload)
-                if is_notice(payload):
-                    self._note(site, name, payload)
-                else:
-                    by_node.setdefault(name, []).append((site, arrived_ns or 0, payload))
-        for name, entries in by_node.items():
-            payloads = [payload for _, _, payload in entries]
-            results = self._catalogue.decode(name, payloads)
-            self._drift.add(name, entries, payloads, results)
-            for (site, arrived_ns, _), decoded in zip(entries, results, strict=True):
                 sender = self._seen(site, name)
-                if isinstance(decoded, BadData):
-                    sender.arrived_ns, sender.refusal = arrived_ns, str(decoded)
-                    continue
-                sender.refusal = None
-                edition, slot, run = decoded
-                devices = self._catalogue.bundle(edition[1]).inputs[slot].devices
-                for device, evidence in zip(devices, run.evidence, strict=True):
-                    if evidence != Evidence.SILENT:
-                        seen = self._seen(site, device)
-                        seen.edition = max(edition, seen.edition, key=lambda it: it[0] or 0)
-                        self._hear(seen, run, evidence, arrived_ns)
+                sender.payload_bytes += len(payload)
+                try:
+                    if is_notice(payload):
+                        self._note(site, name, read_notice(payload))
+                    else:
+                        checked.append(self._catalogue.check(site, name, payload))
+                        self._hear_all(checked[-1], arrived_ns or 0)
+                        sender.refusal = None
+                except BadData as error:
+                    sender.arrived_ns, sender.refusal = arrived_ns, str(error)
+        self._drift.add(checked)
 
     def rows(self, now_ns: int) -> list[dict[str, Any]]:
         rows = []
@@ -102,18 +92,22 @@ class Fleet:
             self._sites[site] = {name: _Seen() for name in self._bundle.devices}
         return self._sites[site].setdefault(device, _Seen())
 
-    def _note(self, site: str, node: str, payload: bytes) -> None:
-        try:
-            notice = read_notice(payload)
-        except BadData as error:
-            self._seen(site, node).refusal = str(error)
-            return
+    def _hear_all(self, frame: Checked, arrived_ns: int) -> None:
+        site, edition, slot, _, (start, stop, _, _, _, stated), _ = frame
+        node = self._catalogue.bundle(edition[1]).inputs[slot]
+        for device, evidence in zip(node.devices, stated or node.frames.all_present, strict=True):
+            if evidence != Evidence.SILENT:
+                seen = self._seen(site, device)
+                seen.edition = max(edition, seen.edition, key=lambda it: it[0] or 0)
+                self._hear(seen, range(start, stop), evidence, arrived_ns)
+
+    def _note(self, site: str, node: str, notice: Notice) -> None:
         # A node speaks only for itself and for those below it.
         device, pipeline = notice.device, self._pipeline
         if device in pipeline.devices and node in (device, *pipeline.ancestors(device)):
             self._seen(site, notice.device).never_arrived = notice.never_arrived
 
-    def _hear(self, seen: _Seen, run: Run, evidence: int, arrived_ns: int) -> None:
+    def _hear(self, seen: _Seen, run: range, evidence: int, arrived_ns: int) -> None:
         seen.arrived_ns = max(seen.arrived_ns or 0, arrived_ns)
         offset_ns = (run.stop - 1) * self._pipeline.hop_ns - arrived_ns
         # Frames from a backlog look late, so the earliest of the recent ones shows the clock.

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
 from thinwire.bundle.pipeline import Pipeline
-from thinwire.edge.topics import RECEIPTS, Topics
+from thinwire.edge.topics import RECEIPTS, REPLIES, Topics
 
 Right = tuple[Literal["read", "write", "readwrite"], str]
 
@@ -12,6 +12,8 @@ Right = tuple[Literal["read", "write", "readwrite"], str]
 def node_rights(pipeline: Pipeline, site: str, node: str | None) -> Iterator[Right]:
     """The rights of one node or, for None, of a process that serves a whole site."""
     link = Topics(pipeline.name).link
+    if pipeline.offload.is_learnt and node in (None, top := pipeline.offload.node):
+        yield "read", link(site, str(top)) + REPLIES
     if node is None:
         yield from _sends(link(site, "+"))
         yield from (("readwrite", link(site, "+", "+") + end) for end in ("", RECEIPTS))
@@ -44,7 +46,7 @@ def job_rights(name: str) -> dict[str, list[Right]]:
     predictions = f"{name}/predictions/+/out"
     return {
         "bridge": _receives(Topics(name).uplinks()),
-        "cloud": [("write", predictions)],
+        "cloud": [("write", predictions), ("write", Topics(name).uplinks() + REPLIES)],
         "operator": [
             ("read", predictions),
             ("write", f"{name}/+/+/offer"),

@@ -10,6 +10,7 @@ them.
 """
 
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any, Protocol
 
 import numpy as np
@@ -57,6 +58,18 @@ def code_type(alphabets: Ints | None) -> np.dtype[Any]:
     return np.min_scalar_type(int(alphabets.max(initial=1)) - 1)
 
 
+class Place(IntEnum):
+    """Where a prediction was made."""
+
+    CLOUD = 0
+    NODE = 1
+    SHALLOW = 2
+    DEEP = 3
+
+
+MADE_AT = tuple(place.name.lower() for place in Place)
+
+
 @dataclass(frozen=True, slots=True)
 class Outcome:
     """Predictions for a block of ticks."""
@@ -65,3 +78,5 @@ class Outcome:
     """A number for a regressor; for a classifier, an index into its classes."""
     probabilities: NDArray[np.floating[Any]] | None
     """(classes, ticks), if the model gives them."""
+    places: Ints | None = None
+    """Each tick's `Place`. None where the head made them all."""

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from itertools import accumulate, pairwise
-from operator import itemgetter, sub
+from operator import sub
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from thinwire.operators.header import (
     Fields,
     Header,
     frame_id,
+    is_sealed,
     pack_evidence,
     peek,
     read_header,
@@ -42,6 +43,7 @@ __all__ = [
 ]
 
 MAX_FRAME_BYTES = 256_000
+MISFIT = "the frame's body does not fit its header"
 
 _IN_FRAMES = bytes([Evidence.SILENT, Evidence.ABSENT, Evidence.PRESENT])
 _run: Callable[[tuple[Any, ...]], Run] = partial(tuple.__new__, Run)
@@ -70,7 +72,9 @@ class FrameFormat:
         self.silence = silence
         self.tables = tables
         self._width = len(silence)
-        self._all_present = bytes([Evidence.PRESENT]) * devices
+        self.all_present = bytes([Evidence.PRESENT]) * devices
+        self._all_coded = np.ones((1, self._width), bool)
+        self._last: tuple[bytes, Fields] = (b"", (0, 0, 1 << 62, 0, 0, None))
         if len(owners) != self._width or (tables and len(tables.alphabets) != self._width):
             raise ValueError(f"expected an owner and a table for each of {self._width} columns")
         if tables is None and silence.dtype.kind != "f":
@@ -104,28 +108,40 @@ class FrameFormat:
         frames = [(start, run.evidence, run.holds) for start in (bounds[:-1] + run.start).tolist()]
         return self._pack(run.partials, bounds, frames, compiled) if frames else []
 
+    def check(self, payload: bytes) -> Fields:
+        """Return a frame's header, or raise `BadData` unless it is sound and this node's."""
+        # Nodes cut frames at the same ticks, so a header is often the one before over again.
+        head, header = self._last
+        if payload.startswith(head) and len(payload) >= header[2] and is_sealed(payload, self.seed):
+            return header
+        start, stop, header_bytes, _, _, evidence = header = read_header(payload, self.seed)
+        if stop - start > self.max_ticks:
+            raise BadData("malformed", f"expected at most {self.max_ticks} ticks in a frame")
+        if evidence and len(evidence) != self.devices:
+            raise BadData("malformed", f"expected evidence of {self.devices} devices")
+        self._last = payload[: header_bytes - CHECKSUM_BYTES], header
+        return header
+
     def unpack(self, payloads: Sequence[bytes], *, compiled: bool = False) -> list[Run | BadData]:
         """Return for each payload its run, or what is wrong with it."""
-        faults: dict[int, BadData] = {}
-        headers, bodies = [], []
-        seed, max_ticks = self.seed, self.max_ticks
-        for index, payload in enumerate(payloads):
+        results: list[Any] = []
+        for payload in payloads:
             try:
-                start, stop, header_bytes, _, _, evidence = header = read_header(payload, seed)
-                if stop - start > max_ticks:
-                    raise BadData("malformed", f"expected at most {max_ticks} ticks in a frame")
-                if evidence and len(evidence) != self.devices:
-                    raise BadData("malformed", f"expected evidence of {self.devices} devices")
+                results.append(self.check(payload))
             except BadData as fault:
-                faults[index] = fault.with_traceback(None)
-            else:
-                headers.append(header)
-                bodies.append(payload[header_bytes - CHECKSUM_BYTES : -CHECKSUM_BYTES])
-        runs = self._unpack(headers, bodies, compiled) if headers else []
-        if not faults:
-            return runs
-        rest = iter(runs)
-        return [faults[index] if index in faults else next(rest) for index in range(len(payloads))]
+                results.append(fault.with_traceback(None))
+        places = [place for place, result in enumerate(results) if type(result) is tuple]
+        if not places:
+            return results
+        headers = [results[place] for place in places]
+        partials, sound = self.decode([payloads[it] for it in places], headers, compiled=compiled)
+        at = 0
+        for place, header, fits in zip(places, headers, sound, strict=True):
+            start, stop, _, flags, _, evidence = header
+            own = partials[:, at : (at := at + stop - start)]
+            run = _run((start, stop, own, evidence or self.all_present, flags & HOLDS > 0))
+            results[place] = run if fits else BadData("malformed", MISFIT)
+        return results
 
     def _check(self, run: Run) -> None:
         if run.partials.shape != (shape := (self._width, run.stop - run.start)):
@@ -178,7 +194,7 @@ class FrameFormat:
             spans = zip(which.tolist(), (offsets[:-1] + repeats).tolist(), offsets[1:], strict=True)
             bodies = [columns[mask][first:stop].tobytes() for mask, first, stop in spans]
 
-        seed, all_present = self.seed, self._all_present
+        seed, all_present = self.seed, self.all_present
         return [
             seal(
                 seed,
@@ -194,18 +210,22 @@ class FrameFormat:
             )
         ]
 
-    def _unpack(
-        self, headers: list[Fields], bodies: list[bytes], compiled: bool
-    ) -> list[Run | BadData]:
-        starts, stops, flags, repeats, stated = (
-            list(map(itemgetter(field), headers)) for field in (0, 1, 3, 4, 5)
-        )
+    def decode(
+        self, payloads: Sequence[bytes], headers: Sequence[Fields], *, compiled: bool = False
+    ) -> tuple[Partials, Sequence[int]]:
+        """Decode frames that `check` has passed, end to end. Also say whose bodies were sound."""
+        starts, stops, sizes, flags, repeats, stated = zip(*headers, strict=True)
+        bodies = [
+            payload[size - CHECKSUM_BYTES : -CHECKSUM_BYTES]
+            for payload, size in zip(payloads, sizes, strict=True)
+        ]
         offsets = [0, *accumulate(map(sub, stops, starts))]
-        evidence = [known or self._all_present for known in stated]
-        coded, which = self._coded(evidence)
         words = np.empty((offsets[-1], self._width), np.uint32 if self.tables else np.float32)
-        if not coded.all():
+        if any(stated):
+            coded, which = self._coded([known or self.all_present for known in stated])
             words[:] = self.silence.T
+        else:
+            coded, which = self._all_coded, np.zeros(len(bodies), np.int64)
 
         if self.tables:
             batch = _batch(
@@ -228,16 +248,9 @@ class FrameFormat:
                     bodies, flags, repeats, which.tolist(), pairwise(offsets), strict=True
                 )
             ]
-
-        partials = np.ascontiguousarray(words.astype(self.silence.dtype, copy=False).T)
-        return [
-            _run((start, stop, partials[:, a:b], known, flag & HOLDS > 0))
-            if fits
-            else BadData("malformed", "the frame's body does not fit its header")
-            for start, stop, flag, known, fits, (a, b) in zip(
-                starts, stops, flags, evidence, sound, pairwise(offsets), strict=True
-            )
-        ]
+        if not all(sound):
+            words[~np.repeat(np.array(sound, bool), np.diff(offsets))] = self.silence.T
+        return words.T.astype(self.silence.dtype, "C"), sound
 
     @cached_property
     def _model(self) -> coder.Model:

@@ -18,6 +18,8 @@ MIXED_RADIX, HOLDS, REPEAT, EVIDENCE = 1, 2, 4, 8
 _PARTIALS = 0x40
 """The high half of the first byte: two bits of version, 1, and two of kind, 0."""
 _GENERATION = 0x80
+MARKED = bytes([_GENERATION])
+"""A payload that sorts before this has no mark of a generation."""
 MAX_GENERATION = 9999
 _SHORTEST = 3 + CHECKSUM_BYTES
 _RESIDUE = 0x2144DF1C
@@ -74,6 +76,11 @@ def seal(
     return content + crc32(content, seed).to_bytes(CHECKSUM_BYTES, "little")
 
 
+def is_sealed(payload: bytes, seed: int) -> bool:
+    """Whether a frame's checksum holds."""
+    return crc32(payload, seed) == _RESIDUE
+
+
 def pack_evidence(evidence: bytes) -> bytes:
     """Return two bits for each device, and then zeros, which no evidence in a frame is."""
     fours = (evidence[at : at + 4] for at in range(0, len(evidence) + 1, 4))
@@ -93,7 +100,7 @@ def read_header(payload: bytes, seed: int | None) -> Fields:
     if flags > 15:
         version, kind = payload[0] >> 6, payload[0] >> 4 & 3
         raise BadData("version", f"expected version 1 and kind 0 of frame, got {version}, {kind}")
-    if seed is not None and crc32(payload, seed) != _RESIDUE:
+    if seed is not None and not is_sealed(payload, seed):
         raise BadData("checksum", "the frame is damaged, or was made with another bundle")
 
     zigzag, at = _varint(payload, 1, 7)

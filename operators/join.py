@@ -8,7 +8,7 @@ Invariants:
   Otherwise it is emitted `wait_s` after anything new is learnt of it, and stays open.
 - Ticks are independent of each other. There is no watermark for a wrong clock to move.
 - Time is passed in, and the caller lets it run only while silence means something.
-- Memory holds only what was touched since `forget`. The rest is on the shelf.
+- Memory holds only what was touched since `forget`, and `fronts`. The rest is on the shelf.
 """
 
 import math
@@ -26,6 +26,8 @@ from thinwire.operators.timeline import Lease, Segment, Timeline
 _ABSENT = int(Evidence.ABSENT)
 _PRESENT = bytes([Evidence.PRESENT])
 _ASSUMED = bytes([Evidence.ASSUMED])
+_IDLE_SAVES = 120
+"""A front that has not moved in this many saves, or at most twice as many, goes to the shelf."""
 _ALL_TIME = 2**60
 
 
@@ -64,8 +66,14 @@ def stack(joined: Sequence[Joined]) -> tuple[Ints, Partials]:
             pieces.append(piece)
         columns.append(np.concatenate(pieces, axis=1))
     starts, stops = np.array([(it.start, it.stop) for it in joined]).T
-    ends = np.cumsum(stops - starts)
-    return np.arange(ends[-1]) + np.repeat(stops - ends, stops - starts), np.concatenate(columns)
+    return ticks_of(starts, stops), np.concatenate(columns)
+
+
+def ticks_of(starts: Ints, stops: Ints) -> Ints:
+    """Return the ticks of stretches, end to end."""
+    ends = (stops - starts).cumsum()
+    ticks: Ints = np.arange(ends[-1]) + (stops - ends).repeat(stops - starts)
+    return ticks
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,6 +104,11 @@ class Join:
         self._sites: dict[str, _Site] = {}
         self._next_due = -math.inf
         self._ready: list[Joined] = []
+        self.fronts: dict[str, tuple[int, int]] = {}
+        """For sites that `claim` serves, their latest ticks: all complete, with nothing known
+        beyond. These are not on the shelf, so the caller must save them beside it."""
+        self._fronts_before: dict[str, tuple[int, int]] = {}
+        self._saves = 0
         self.duplicates = 0
         """How many runs brought nothing new."""
 
@@ -119,6 +132,26 @@ class Join:
                 self._ready.append(Joined(site, segment.start, segment.stop, runs))  # type: ignore[arg-type]
                 segment.runs = segment.due = None
         self.duplicates += not news
+
+    def claim(self, site: str, start: int, stop: int) -> bool:
+        """Close ticks that the caller has all inputs for, unless anything is known of them."""
+        front = self.fronts.get(site)
+        if front and front[1] == start:
+            self.fronts[site] = (front[0], stop)
+            return True
+        segment, *others = self._cover(site, start, stop)
+        if others or segment.runs is None or any(segment.runs):
+            return False
+        segments = self._sites[site].segments
+        if (
+            segment is segments[-1]
+            and site not in self.fronts
+            and not self._shelf.beyond(site, stop)
+        ):
+            self.fronts[site] = (segments.pop().start, stop)
+        else:
+            segment.runs = None
+        return True
 
     def alone(self, site: str, slot: int, run: Run) -> Joined:
         """Return a run joined with nothing, and keep no trace of it."""
@@ -163,6 +196,11 @@ class Join:
 
     def changes(self) -> Changes:
         """Return what would bring the shelf up to date."""
+        self._saves += 1
+        if self._saves % _IDLE_SAVES == 0:
+            for name, front in self._fronts_before.items() & self.fronts.items():
+                self._cover(name, *front)
+            self._fronts_before = self.fronts.copy()
         changes = Changes([], [])
         for name, site in self._sites.items():
             site.compact()
@@ -201,6 +239,10 @@ class Join:
 
     def _cover(self, name: str, start: int, stop: int) -> list[Segment]:
         site = self._site(name)
+        if (front := self.fronts.get(name)) and stop > front[0]:
+            del self.fronts[name]
+            for segment in self._cover(name, *front):
+                segment.runs = None
         if not site.searched[0] <= start < stop <= site.searched[1]:
             for entry in self._shelf.touching(name, start, stop):
                 self._recall(site, entry)

@@ -37,6 +37,9 @@ class Shelf(Protocol):
     def touching(self, site: str, start: int, stop: int) -> list[Entry]:
         """Return the entries that overlap or adjoin the ticks."""
 
+    def beyond(self, site: str, tick: int) -> bool:
+        """Whether any entry has ticks from `tick` on."""
+
     def due(self, now: float) -> list[Entry]:
         """Return the earliest of the entries whose time has come."""
 

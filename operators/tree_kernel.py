@@ -12,32 +12,26 @@ innermost loops are written as LLVM vectors, which it fits to any processor: num
 the places in memory and are half as fast.
 """
 
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numba import types
 from numba.core import cgutils
 from numpy import uint64
-from numpy.typing import NDArray
 
 from thinwire.operators.jit import jit
+from thinwire.operators.tree_walk import LANES, LEAF, Array, descend, references, walk_nodes
 from thinwire.operators.vectors import BYTE, INDEX, INT, Vectors, intrinsic, variable, zeros
 
 if TYPE_CHECKING:
     from thinwire.operators.trees import TreeHead
 
-Array: TypeAlias = NDArray[Any]
-
 BLOCK_TICKS = 1024
-LANES = 256
-"""Codes are copied to a tile, in strips of this many ticks by all columns."""
 FEW_LANES = 64
 ADD_LANES = 8
 PLACES = 256
 NODES_PER_TICK = 12
 """How many nodes can be swept in the time that one tick takes to walk a tree."""
-LEAF = 1 << 31
-"""Set in a walk's reference to a leaf."""
 
 
 class Plan(NamedTuple):
@@ -59,14 +53,7 @@ class Plan(NamedTuple):
 
 def lay_out(head: "TreeHead", code_type: np.dtype[Any]) -> Plan:
     """Prepare a head for `add_trees`."""
-    low = head.low.astype(np.int64)
-    reach = np.minimum(head.high.astype(np.int64), np.iinfo(code_type).max) - low
-    # The kernels test `code - low <= reach` without sign, which cannot say "never".
-    children = np.column_stack([head.right, np.where(reach < 0, head.right, head.left)])
-    nodes = np.empty((len(children), 5), np.uint32)
-    nodes[:, 0], nodes[:, 1], nodes[:, 2] = head.column.astype(np.int64) * LANES, low, reach
-    nodes[:, 3:] = _references(children)
-
+    nodes, children = walk_nodes(head, code_type)
     starts, edges = head.starts, children.ravel()
     exits_before = np.append(0, np.cumsum(edges < 0))
     sizes, first_exits = np.diff(starts), exits_before[2 * starts]
@@ -82,17 +69,13 @@ def lay_out(head: "TreeHead", code_type: np.dtype[Any]) -> Plan:
     steps[:, 3:] = places.reshape(-1, 2) * 0x01010101
 
     trees = np.zeros((len(head.roots), 4), np.int64)
-    trees[:, 0], trees[:, 1] = _references(head.roots), head.outputs
+    trees[:, 0], trees[:, 1] = references(head.roots), head.outputs
     trees[head.roots >= 0, 2] = sizes * (sizes + np.diff(first_exits) <= PLACES)
     trees[head.roots >= 0, 3] = exit_of_zero
 
     exits = (~edges[edges < 0]).astype(np.uint32)
     leaves = np.require(head.leaves, requirements=("C", "W"))
     return Plan(trees, nodes, steps, exits, leaves[exits, 0], leaves)
-
-
-def _references(children: Array) -> Array:
-    return np.where(children < 0, (~children).astype(np.uint32) | LEAF, children.astype(np.uint32))
 
 
 def _add_trees(plan: Plan, stacked: Array, sums: Array) -> None:
@@ -184,8 +167,7 @@ def _walk(
         for walker in range(walking):
             at, to = uint64(walker), uint64(kept)
             node, lane, its_pair = walkers[at, 0], walkers[at, 1], walkers[at, 2]
-            offset = np.uint32(tile[nodes[node, 0] + lane] - nodes[node, 1])
-            onward = nodes[node, uint64(3 + (offset <= nodes[node, 2]))]
+            onward = descend(nodes, tile, node, lane)
             found[its_pair] = onward & (LEAF - 1)
             walkers[to, 0], walkers[to, 1], walkers[to, 2] = onward, lane, its_pair
             kept += onward < LEAF
@@ -245,4 +227,4 @@ _add_exits = intrinsic(
         _generate_add,
     )
 )
-add_trees = jit(_add_trees, _walk)
+add_trees = jit(_add_trees, _walk, descend)

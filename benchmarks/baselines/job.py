@@ -16,9 +16,8 @@ from thinwire.flows.kafka_source import FrameSource
 from thinwire.flows.kafka_writer import KafkaWriter
 from thinwire.flows.predictions import revision
 from thinwire.flows.running import stopping_on_signals
-from thinwire.operators.join import Joined
 
-COMPLETE = revision(0, Joined("", 0, 0, []), b"")
+COMPLETE = revision(0, b"")
 
 
 class Ends(NamedTuple):

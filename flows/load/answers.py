@@ -13,11 +13,10 @@ import orjson
 from thinwire.bundle.bundle import Bundle
 from thinwire.flows.predictions import revision
 from thinwire.operators.blocks import Bools, Floats, Ints
-from thinwire.operators.join import Joined
 
 _MOST_KEPT_BYTES = 128 << 20
 _MOST_KEPT = 1 << 18
-_BEST_REVISION = revision(0, Joined("", 0, 0, []), b"")
+_BEST_REVISION = revision(0, b"")
 
 
 class Answered(NamedTuple):

@@ -101,10 +101,11 @@ def failures_of(stage: Stage, thresholds: Thresholds) -> list[str]:
 
 
 def limit_of(stage: Stage, slack_s: float) -> str | None:
-    """Name the part of the test that used up much of the `slack_s` that the system was given."""
-    if stage.generator_lag_s > slack_s / 3:
+    """Name the part of the test that made up much of the latency, and of the `slack_s` allowed."""
+    much_s = max(slack_s, stage.added_latency_s["p99"] or 0) / 3
+    if stage.generator_lag_s > much_s:
         return "generator"
-    if stage.checker_lag_s > slack_s / 3:
+    if stage.checker_lag_s > much_s:
         return "checker"
     # Python runs one thread at a time, so frames then queue up unseen behind the uplinks.
     return "generator" if stage.cores["load"] > 0.9 and stage.failures else None

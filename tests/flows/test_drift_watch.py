@@ -9,9 +9,9 @@ from thinwire.cli.status import _note
 from thinwire.edge.tally import Tally
 from thinwire.factoring.table import feature_table
 from thinwire.flows.catalogue import Catalogue
-from thinwire.flows.decoding import Decoder
 from thinwire.flows.records import Delivery
 from thinwire.flows.replay import replay
+from thinwire.flows.sorting import Sorter
 from thinwire.flows.status import Fleet
 from thinwire.operators.blocks import Evidence, Run
 from thinwire.operators.header import with_generation
@@ -45,7 +45,7 @@ class RolledOut(Catalogue):
 
 
 def test_the_cloud_names_the_one_site_that_drifts_until_it_has_a_new_bundle(caplog):
-    decode = Decoder(RolledOut(BUNDLE()), 1, tally := Tally())
+    decode = Sorter(RolledOut(BUNDLE()), 1, tally := Tally())
     with caplog.at_level(logging.WARNING):
         for _ in range(10):
             decode(deliveries("calm", False) + deliveries("shaken", True))

@@ -10,9 +10,9 @@ from sklearn.linear_model import LogisticRegression, RidgeClassifier
 from tests import sensors
 from thinwire.factoring.split import split
 from thinwire.flows.catalogue import Catalogue
+from thinwire.flows.joining import Ready
 from thinwire.flows.json_lines import json_lines
 from thinwire.flows.predictions import predict, to_table
-from thinwire.flows.shard import Ready
 from thinwire.operators.blocks import Run
 from thinwire.operators.join import Joined
 from thinwire.recordings.writer import write_text
@@ -38,7 +38,7 @@ def test_the_lines_hold_what_the_table_does_whatever_the_names(model):
             ]
         ]
     ]
-    (predictions,) = predict(Catalogue(bundle), 99, [Ready((2, bundle.id), joined)])
+    (predictions,) = predict(Catalogue(bundle), 99, [Ready((2, bundle.id), joined, [])])
     write_text(to_table(predictions), table := io.BytesIO(), ".jsonl")
     text, borders = json_lines(predictions)
 
