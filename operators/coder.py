@@ -5,13 +5,17 @@ integers and flat sequences, which are lists and memoryviews in Python and array
 Adding 0 to an item makes numba widen it to a signed 64 bits. They check no index: `Tables`
 vouches for the model, and `FrameFormat` for the rest.
 
-Codes lie tick by tick. A step's context depends only on earlier ticks, so the processor can
-fetch the next column's row while it still works on this one.
+Codes lie tick by tick. Within a frame each code waits for the one before, through a division, a
+search and several loads. So the decoder takes a code from each of many frames in turn, and the
+processor works on several at once. A step's context depends only on earlier ticks, so all the rows
+of a tick are fetched into the cache before any is searched.
 """
 
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 Flat: TypeAlias = Any
+Flats = TypeVar("Flats")
 
 PROBABILITY_BITS = 16
 LAST_SLOT = (1 << PROBABILITY_BITS) - 1
@@ -32,6 +36,8 @@ LEVELS = 4
 """Classes of how much all columns have moved of late."""
 ACTIVITY_SCALE = 64
 
+LANES = 32
+"""How many frames are decoded side by side."""
 SPARE_BOUNDS = 32
 """Past the last row, so that a search can read this many at once."""
 WORST_BYTES = 7
@@ -49,6 +55,7 @@ class Model(NamedTuple):
     levels: Flat
     rows: Flat
     bounds: Flat
+    """Begins with `LAST_SLOT`, so that this comes before every row and no row is at 0."""
 
 
 class Batch(NamedTuple):
@@ -64,14 +71,53 @@ class Batch(NamedTuple):
     """Rows that say for each column whether it is in the frame."""
 
 
-def encode(model: Model, batch: Batch, limits: Flat, codes: Flat, body: Flat, state: Flat) -> None:
+@dataclass(slots=True)
+class Reader:
+    """How far the decoder is through one frame. Under numba it is a record."""
+
+    value: int = 0
+    span: int = 0
+    at: int = 0
+    end: int = 0
+    """The next byte of the body, and the one past its last."""
+    cell: int = 0
+    stop: int = 0
+    """Where the next tick begins in the codes, and where the last one ends."""
+    mask: int = 0
+    item: int = 0
+    """Where the frame's row of `coded` begins, and where its lane's items do."""
+    activity: int = 0
+    level: int = 0
+    sound: int = 0
+
+
+class Scratch(NamedTuple):
+    """Room to work in. Each lane has a reader, a place in `busy`, and an item for each column."""
+
+    readers: Flat
+    busy: Flat
+    items: Flat
+    """The encoder keeps motions here. In decoding, an item is 0 for a column left out, and
+    otherwise a context less its level, then that context's row, then the step read from it."""
+
+
+def plain_scratch(width: int, frames: int) -> Scratch:
+    """Return room for a batch in plain Python."""
+    lanes = min(frames, LANES)
+    return Scratch([Reader() for _ in range(lanes)], [0] * lanes, [0] * lanes * width)
+
+
+def encode(
+    model: Model, batch: Batch, limits: Flat, codes: Flat, body: Flat, room: Scratch
+) -> None:
     """Write each frame's shortest body, and fill in `byte_offsets`, `repeats` and `mixed`.
 
     `repeats` comes in as what each frame could repeat. `limits` has, for each row of `coded`,
     a tick's size in mixed radix, in 65,536ths of a byte.
     """
-    width = len(model.alphabets)
-    for frame in range(len(batch.masks)):
+    width, frames = len(model.alphabets), len(batch.masks)
+    model, batch, codes, body, motions = bare((model, batch, codes, body, room.items))
+    for frame in range(frames):
         first, stop = batch.tick_offsets[frame], batch.tick_offsets[frame + 1]
         at, mask, repeats = batch.byte_offsets[frame], batch.masks[frame], batch.repeats[frame]
         # Ways 0 and 1 use the tables and 2 and 3 mixed radix; odd ones repeat. The best so far
@@ -85,7 +131,17 @@ def encode(model: Model, batch: Batch, limits: Flat, codes: Flat, body: Flat, st
                 continue
             trial = at + size
             end = encode_frame(
-                model, batch.coded, mask, codes, first + skipped, stop, way >= 2, body, trial, state
+                model,
+                width,
+                batch.coded,
+                mask,
+                codes,
+                first + skipped,
+                stop,
+                way >= 2,
+                body,
+                trial,
+                motions,
             )
             if end - trial + extra < best:
                 if size:
@@ -97,25 +153,9 @@ def encode(model: Model, batch: Batch, limits: Flat, codes: Flat, body: Flat, st
         batch.byte_offsets[frame + 1] = at + size
 
 
-def decode(model: Model, batch: Batch, sound: Flat, codes: Flat, body: Flat, state: Flat) -> None:
-    """Fill in each frame's coded columns, and say in `sound` whether its body made sense.
-
-    `body` must have a spare byte at its end.
-    """
-    width = len(model.alphabets)
-    for frame in range(len(batch.masks)):
-        first, stop = batch.tick_offsets[frame], batch.tick_offsets[frame + 1]
-        at, end = batch.byte_offsets[frame], batch.byte_offsets[frame + 1]
-        mask, skipped, mixed = batch.masks[frame], batch.repeats[frame], batch.mixed[frame] > 0
-        sound[frame] = decode_frame(
-            model, batch.coded, mask, codes, first + skipped, stop, mixed, body, at, end, state
-        )
-        for cell in range((first + skipped) * width - 1, first * width - 1, -1):
-            codes[cell] = codes[cell + width]
-
-
 def encode_frame(
     model: Model,
+    width: int,
     coded: Flat,
     mask: int,
     codes: Flat,
@@ -128,7 +168,6 @@ def encode_frame(
 ) -> int:
     """Write one body from `begin` on, and return where it ends."""
     alphabets, shifts, origins, medium, large, levels, rows, bounds = model
-    width = len(alphabets)
     low, span, at = 0, FULL, begin
     activity = level = 0
     for tick in range(first, stop):
@@ -205,105 +244,196 @@ def encode_frame(
     return at
 
 
-def decode_frame(
+def decode(model: Model, batch: Batch, sound: Flat, codes: Flat, body: Flat, room: Scratch) -> None:
+    """Fill in each frame's coded columns, and say in `sound` whether its body made sense.
+
+    `body` must have a spare byte at its end.
+    """
+    width, frames, readers = len(model.alphabets), len(batch.masks), room.readers
+    model, batch, codes, body = bare((model, batch, codes, body))
+    busy, items = bare((room.busy, room.items))
+    bounds = model.bounds
+    for group in range(0, frames, LANES):
+        lanes = min(LANES, frames - group)
+        for lane in range(lanes):
+            readers[lane].item = lane * width
+            read_opening(model, width, batch, group + lane, readers[lane], items, codes, body)
+        while True:
+            count = 0
+            for lane in range(lanes):
+                if readers[lane].cell < readers[lane].stop:
+                    find_rows(model, width, readers[lane], items)
+                    busy[count] = lane
+                    count += 1
+            if not count:
+                break
+            turns = range(count)
+            for column in range(width):
+                for turn in turns:
+                    reader = readers[busy[turn]]
+                    item = reader.item + column
+                    row = items[item]
+                    if row:
+                        items[item] = read_step(reader, body, bounds, row)
+            for turn in turns:
+                take_steps(model, width, batch.coded, readers[busy[turn]], items, codes)
+        for lane in range(lanes):
+            reader, frame = readers[lane], group + lane
+            sound[frame] = reader.sound & (reader.at - 3 >= reader.end)
+            first = batch.tick_offsets[frame] * width
+            for cell in range(first + batch.repeats[frame] * width - 1, first - 1, -1):
+                codes[cell] = codes[cell + width]
+
+
+def read_opening(
     model: Model,
-    coded: Flat,
-    mask: int,
+    width: int,
+    batch: Batch,
+    frame: int,
+    reader: Reader,
+    items: Flat,
     codes: Flat,
-    first: int,
-    stop: int,
-    mixed: bool,
     body: Flat,
-    at: int,
-    end: int,
-    motions: Flat,
-) -> bool:
-    """Read the body from `at` to `end`, and return False if no encoder could have written it."""
-    alphabets, shifts, origins, medium, large, levels, rows, bounds = model
-    width = len(alphabets)
-    value, span = 0, FULL
-    for _ in range(4):
-        value = value << 8 | (body[at] if at < end else 0)
-        at += 1
-    activity = level = 0
-    for tick in range(first, stop):
-        cell = tick * width
-        moved = columns = 0
+) -> None:
+    """Set a reader to a frame, and read its first tick, or every tick if it is in mixed radix."""
+    alphabets, shifts, origins, _, _, _, rows, bounds = model
+    coded, mask, mixed = batch.coded, batch.masks[frame], batch.mixed[frame]
+    first = (batch.tick_offsets[frame] + batch.repeats[frame]) * width
+    reader.stop = batch.tick_offsets[frame + 1] * width
+    reader.cell = reader.stop if mixed else first + width
+    reader.at, reader.end = batch.byte_offsets[frame], batch.byte_offsets[frame + 1]
+    reader.mask, item = mask, reader.item
+    reader.value = reader.activity = reader.level = 0
+    reader.span = reader.sound = 1
+    widen(reader, body, FULL)
+    for cell in range(first, reader.cell, max(width, 1)):
         for column in range(width):
+            items[item + column] = 0
             if not coded[mask + column]:
                 continue
-            alphabet = alphabets[column]
-            number, choices = 0, alphabet
-            last = token = 0
+            code, choices, shift = 0, alphabets[column], shifts[column]
             if not mixed:
-                shift = shifts[column]
-                if tick == first:
-                    context = neighbour(alphabets, coded, mask, codes, cell, column)
-                else:
-                    last = codes[cell + column - width] + 0
-                    context = NEIGHBOURS + ((last >> shift) * MOTIONS + motions[column]) * LEVELS
-                    context += level
-                row = rows[origins[column] + context] + 0
-                span >>= PROBABILITY_BITS
-                if value >= span << PROBABILITY_BITS:
-                    return False
-                token = find_token(bounds, row, value // span)
-                bottom = (bounds[row + token - 1] + 1) * (token > 0)
-                value -= span * bottom
-                span *= bounds[row + token] + 1 - bottom
-                # Whether a byte is due is a toss-up, so the first is taken without a branch.
-                due = span < NARROW
-                value = value << 8 * due | body[min(at, end)] * (due & (at < end))
-                span <<= 8 * due
-                at += due
-                if tick == first:
-                    number = token << shift
-                    choices = min(1 << shift, alphabet - number)
-                else:
-                    number, choices = (token + 1) >> 1, 1
-                    if number >= EXACT_SIZES:
-                        choices <<= (number >> 3) - 1
-                        number = (8 + (number & 7)) * choices
-            while True:
-                while span < NARROW:
-                    value = value << 8 | (body[at] if at < end else 0)
-                    at += 1
-                    span <<= 8
-                if choices == 1:
-                    break
-                bits = digit_shift(choices)
-                span //= ((choices - 1) >> bits) + 1
-                digit = value // span
-                if digit << bits >= choices:
-                    return False
-                value -= span * digit
-                number += digit << bits
-                choices = min(1 << bits, choices - (digit << bits))
-            if mixed or tick == first:
-                motions[column] = UNMOVED
-            else:
-                sign = 2 * (token & 1) - 1
-                pace = (number > 0) + (number >= medium[column]) + (number >= large[column])
-                motions[column] = STILL + sign * pace
-                moved += pace
-                columns += 1
-                number = last + sign * number
-                if number < 0:
-                    number += alphabet
-                elif number >= alphabet:
-                    number -= alphabet
-            codes[cell + column] = number
-        if columns:
-            activity, level = stir(activity, moved, columns, levels)
-    return at - 3 >= end
+                context = neighbour(alphabets, coded, mask, codes, cell, column)
+                position = read_token(reader, body, bounds, rows[origins[column] + context])
+                items[item + column] = origins[column] + step_context(position, UNMOVED)
+                code = position << shift
+                choices = min(1 << shift, choices - code)
+            codes[cell + column] = code + read_uniform(reader, body, choices)
 
 
-def find_token(bounds: Flat, row: int, slot: int) -> int:
-    """Return the token of a row that takes a slot."""
-    at = row
+def find_rows(model: Model, width: int, reader: Reader, items: Flat) -> None:
+    """Turn a lane's contexts into rows, and start to fetch them."""
+    rows, bounds, level = model.rows, model.bounds, reader.level
+    for item in range(reader.item, reader.item + width):
+        context = items[item]
+        if context:
+            row = rows[context + level] + 0
+            items[item] = row
+            prefetch(bounds, row)
+
+
+def read_step(reader: Reader, body: Flat, bounds: Flat, row: int) -> int:
+    """Read how far a code is from its column's last."""
+    token = read_token(reader, body, bounds, row)
+    size = (token + 1) >> 1
+    if size >= EXACT_SIZES:
+        choices = 1 << (size >> 3) - 1
+        size = (8 + (size & 7)) * choices + read_uniform(reader, body, choices)
+    return size * (2 * (token & 1) - 1)
+
+
+def take_steps(
+    model: Model, width: int, coded: Flat, reader: Reader, items: Flat, codes: Flat
+) -> None:
+    """Turn a lane's steps into a tick's codes and the next tick's contexts."""
+    alphabets, shifts, origins, medium, large, levels, _, _ = model
+    cell, mask, item = reader.cell, reader.mask, reader.item
+    moved = columns = 0
+    for column in range(width):
+        if not coded[mask + column]:
+            continue
+        step, alphabet = items[item + column], alphabets[column]
+        code = codes[cell + column - width] + step
+        if code < 0:
+            code += alphabet
+        elif code >= alphabet:
+            code -= alphabet
+        codes[cell + column] = code
+        size = abs(step)
+        pace = (size > 0) + (size >= medium[column]) + (size >= large[column])
+        motion = STILL + pace if step > 0 else STILL - pace
+        items[item + column] = origins[column] + step_context(code >> shifts[column], motion)
+        moved += pace
+        columns += 1
+    if columns:
+        reader.activity, reader.level = stir(reader.activity, moved, columns, levels)
+    reader.cell += width
+
+
+def read_token(reader: Reader, body: Flat, bounds: Flat, row: int) -> int:
+    """Read a token of a row. A body that no encoder could have written is marked, and read on."""
+    value, span, at = reader.value, reader.span >> PROBABILITY_BITS, reader.at
+    if value >= span << PROBABILITY_BITS:
+        reader.sound = value = 0
+    token = find_token(bounds, row, value, span)
+    # Before a row is the end of another, whose last slot wraps round to zero.
+    bottom = (bounds[row + token - 1] + 1) & LAST_SLOT
+    value -= span * bottom
+    span *= bounds[row + token] + 1 - bottom
+    # Whether a byte is due is a toss-up, so the first is taken without a branch.
+    due = span < NARROW
+    reader.value = (value << 8 | (body[at] if at < reader.end else 0)) >> 8 - 8 * due
+    reader.span = span = span << 8 * due
+    reader.at = at + due
+    if span < NARROW:
+        widen(reader, body, NARROW)
+    return token
+
+
+def read_uniform(reader: Reader, body: Flat, choices: int) -> int:
+    """Read a number below `choices`, all of which are as likely."""
+    number = 0
+    while choices > 1:
+        bits = digit_shift(choices)
+        reader.span //= ((choices - 1) >> bits) + 1
+        digit = reader.value // reader.span
+        reader.value -= reader.span * digit
+        if digit << bits >= choices:
+            reader.sound = digit = 0
+        widen(reader, body, NARROW)
+        number += digit << bits
+        choices = min(1 << bits, choices - (digit << bits))
+    return number
+
+
+def widen(reader: Reader, body: Flat, least: int) -> None:
+    """Take in bytes until the span is at least `least`."""
+    while reader.span < least:
+        reader.value = reader.value << 8 | (body[reader.at] if reader.at < reader.end else 0)
+        reader.at += 1
+        reader.span <<= 8
+
+
+def find_token(bounds: Flat, row: int, value: int, span: int) -> int:
+    """Return the token of a row that takes the slot `value // span`."""
+    at, slot = row, value // span
     while bounds[at] < slot:
         at += 1
     return at - row
+
+
+def bare(flats: Flats) -> Flats:
+    """Return a tuple as it is. Under numba its arrays become pointers, which have no length."""
+    return flats
+
+
+def prefetch(bounds: Flat, row: int) -> None:
+    """Do nothing. Under numba, ask for the start of a row to be brought into the cache."""
+
+
+def step_context(position: int, motion: int) -> int:
+    """Return the context of a step at the lowest level."""
+    return NEIGHBOURS + (position * MOTIONS + motion) * LEVELS
 
 
 def neighbour(alphabets: Flat, coded: Flat, mask: int, codes: Flat, cell: int, column: int) -> int:

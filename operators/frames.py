@@ -270,10 +270,11 @@ class FrameFormat:
             from thinwire.operators import compiled_coder
 
             kernel = getattr(compiled_coder, kernel.__name__)
-            kernel(self._model, batch, *flat, np.empty(self._width, np.int64))
+            kernel(self._model, batch, *flat, compiled_coder.scratch(self._width))
         else:
             plain = coder.Batch._make([*(array.data for array in batch[:-1]), batch.coded.tolist()])
-            kernel(self._plain_model, plain, *(array.data for array in flat), [0] * self._width)
+            room = coder.plain_scratch(self._width, len(batch.masks))
+            kernel(self._plain_model, plain, *(array.data for array in flat), room)
 
 
 def _batch(

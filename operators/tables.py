@@ -75,8 +75,8 @@ class Tables:
         """Return the tables as the compiled coder takes them."""
         contexts = NEIGHBOURS + _positions(self.alphabets) * MOTIONS * LEVELS
         columns = (self.alphabets, _shifts(self.alphabets), contexts.cumsum() - contexts)
-        bounds = np.append(self.bounds, np.zeros(coder.SPARE_BOUNDS, np.uint16))
-        arrays = (*columns, self.medium, self.large, self.levels, self.rows, bounds)
+        bounds = np.pad(self.bounds, (1, coder.SPARE_BOUNDS), constant_values=LAST_SLOT)
+        arrays = (*columns, self.medium, self.large, self.levels, self.rows + 1, bounds)
         return coder.Model(*(np.require(array, requirements=("C", "W")) for array in arrays))
 
 
