@@ -234,6 +234,12 @@ def _find(name: str, table: FeatureTable, underscored: bool) -> str:
         )
     if not matches:
         hint = suggest(name, table.values) or " Add it to a device's channels, or to [features]."
+        for text, categories in table.categories.items():
+            if name in (f"{text}_{category}" for category in categories):
+                hint = (
+                    f' It looks like a dummy column of "{text}". Train on "{text}" itself: as a '
+                    "pandas category, or behind a OneHotEncoder in the model's Pipeline."
+                )
         raise UserError(
             f'the model needs "{name}", which no device in {table.pipeline.origin} has.{hint}'
         )

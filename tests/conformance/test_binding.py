@@ -166,6 +166,13 @@ def test_columns_that_the_model_drops_need_no_device():
         same(predict(split_on(model), X), model.predict(rows), 1e-5)
 
 
+def test_a_dummy_column_is_traced_to_its_text():
+    rows = X.assign(a_mode=MODE)
+    model = linear_model.Ridge().fit(pd.get_dummies(rows), BY_MODE)
+    with pytest.raises(UserError, match=r'"a_mode_eco".*dummy column of "a_mode"'):
+        split_on(model, rows)
+
+
 def test_a_misspelt_feature_is_named_with_the_nearest():
     with pytest.raises(UserError, match=r'needs "a_X".*Did you mean "a_x"'):
         split_on(boosted(rows=X.rename(columns={"a_x": "a_X"})))

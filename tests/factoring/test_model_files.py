@@ -10,6 +10,7 @@ import xgboost
 from sklearn import ensemble, linear_model
 from sklearn.compose import make_column_selector, make_column_transformer
 from sklearn.impute import SimpleImputer
+from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
 
@@ -123,3 +124,9 @@ def test_an_allowed_joblib_file_gives_the_same_bundle(compress, tmp_path):
         split(PIPELINE, tmp_path / "model", DATA)
     loaded = split(PIPELINE, tmp_path / "model", DATA, allow_pickle=True)
     assert loaded.id == split(PIPELINE, model, DATA).id
+
+
+def test_a_parameter_search_loads_from_a_skops_file(tmp_path):
+    search = GridSearchCV(linear_model.Ridge(), {"alpha": [1, 2]}, cv=2)
+    search.fit(X.select_dtypes("number"), Y)
+    assert split_bytes(skops.io.dumps(search), tmp_path).id == split(PIPELINE, search, DATA).id
