@@ -1,7 +1,9 @@
 """The extractor that devices run, against pandas `rolling`, and on replay's hot path."""
 
+import tempfile
 from collections import deque
 from itertools import count
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -9,11 +11,13 @@ import polars as pl
 
 from benchmarks.verdict import Figure, conclude, cpu_seconds
 from benchmarks.workload import data_file, reference_channels, reference_pipeline
+from thinwire.bundle.recording_spec import RecordingSpec
 from thinwire.factoring.features import features
 from thinwire.operators.blocks import Readings
 from thinwire.operators.channels import Channel
 from thinwire.operators.extractor import Extractor
 from thinwire.operators.features import Feature
+from thinwire.recordings.recording import open_recording
 
 STEP_NS = 40_000_000
 STATISTICS = ("mean", "std", "min", "max")
@@ -37,6 +41,20 @@ def against_pandas(rows: pl.DataFrame, length: int, hop: int, statistics: tuple[
 
     ours, theirs = cpu_seconds(lambda: features(pipeline, rows), rolling, rounds=3)
     return theirs / ours
+
+
+def csv_against_polars(rows: pl.DataFrame, spec: RecordingSpec) -> float:
+    """Return our time to read a CSV file into sorted blocks, over polars' time to parse it."""
+
+    def read() -> None:
+        with open_recording(path, spec, STEP_NS) as recording:
+            channels = [Channel(name, recording.categories(name)) for name in recording.columns]
+            deque(recording.blocks(channels), 0)
+
+    with tempfile.TemporaryDirectory() as folder:
+        rows.write_csv(path := Path(folder) / "rows.csv")
+        ours, theirs = cpu_seconds(read, lambda: pl.read_csv(path, try_parse_dates=True), rounds=3)
+    return ours / theirs
 
 
 def bulk_seconds(values: np.ndarray, wanted: list[Feature], hop: int = 1) -> float:
@@ -85,10 +103,15 @@ def main() -> None:
         "2 s at 50% overlap, median": against_pandas(rows, 50, 25, ("median",)),
     }
     every_tick = against_pandas(rows.filter(subject=1), 1000, 1, STATISTICS)
+    wide = csv_against_polars(rows, RecordingSpec(site="subject"))
+    readings = rows.filter(subject=1).unpivot(reference_channels()[:9], index="timestamp")
+    long = csv_against_polars(readings, RecordingSpec(channel="variable", value="value"))
     conclude(
         [
             *(Figure(name, ratio, "x pandas", at_least=1) for name, ratio in half_overlap.items()),
             Figure("40 s at every tick, mean std min max", every_tick, "x pandas"),
+            Figure("time to read a wide CSV", wide, "x polars"),
+            Figure("time to read a long CSV", long, "x polars"),
             Figure("228,000 x 45 raw channels", 1000 * bulk_seconds(values, raw), "ms", at_most=60),
             Figure("the same as raw 2 s windows", 1000 * bulk_seconds(values, samples, 25), "ms"),
             Figure("live push of 25 x 17, raw", live_ms(1, ("value",)), "ms", at_most=1),

@@ -186,6 +186,8 @@ class JsonTable(Table):
                     numbers = dtype.is_numeric() and known.is_numeric()
                     mixed = pl.Float64() if numbers else pl.String()
                     self.schema[name] = dtype if known == pl.Null else mixed
+                if known.is_nested() or dtype.is_nested():
+                    self.schema[name] = pl.List(pl.Null)
 
     def chunks(
         self, columns: Sequence[str], numbers: Collection[str] = ()
@@ -194,6 +196,8 @@ class JsonTable(Table):
         for chunk in self._objects():
             rows = pl.int_range(row, row + chunk.height, eager=True).alias(ROW)
             absent = pl.repeat(None, chunk.height, eager=True)
+            # No channel reads a list, so its items may be of any kind.
+            chunk = chunk.drop(name for name in chunk.columns if self.schema[name].is_nested())
             cells = [chunk.get_column(name, default=absent).alias(name) for name in columns]
             with reading(self.label, "values of one kind under each name"):
                 yield pl.DataFrame([*(each.cast(self.schema[each.name]) for each in cells), rows])

@@ -241,6 +241,13 @@ def test_a_column_that_begins_as_plain_numbers_may_go_on_as_anything(tmp_path, t
         rows(late(tmp_path, ["7 kW"] * 900), "x")
 
 
+def test_lists_in_json_that_no_channel_reads_may_hold_anything(tmp_path, tiny_chunks):
+    lines = [f'{{"x":{n},"y":{-n},"tags":{[1] if n < 200 else [0.5]}}}\n' for n in range(400)]
+    recording = opened(saved(tmp_path, "".join(lines), "log.jsonl"), rate=1)
+    assert [row[2:] for row in rows(recording, "y", "x")] == [(-n, n) for n in range(400)]
+    assert not recording.is_readable("tags")
+
+
 def test_a_text_file_is_parsed_only_once(tmp_path):
     path = saved(tmp_path, CLEAN)
     recording = opened(path)
