@@ -14,21 +14,23 @@ Besides the keys that `train` gives it, a refreshed bundle's report has `refresh
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
 
 from thinwire.bundle import archive
 from thinwire.bundle.bundle import Bundle, BundleLike, load_bundle
+from thinwire.bundle.offload_spec import TOP_KEYS
+from thinwire.bundle.pipeline import Pipeline, load_pipeline
+from thinwire.factoring.answering import answer_bytes
 from thinwire.factoring.holdout import hold_out
 from thinwire.factoring.neural.kinds import train_teacher
 from thinwire.factoring.neural.teacher import read_teacher
 from thinwire.factoring.refresh_checks import LEAST_ROWS, answers_of, compare, refuse_forgetting
 from thinwire.factoring.refresh_rows import stacked, tables_like
-from thinwire.factoring.report import frame_sample, measure_bytes
+from thinwire.factoring.report import frame_sample
 from thinwire.factoring.table import FeatureTable
-from thinwire.factoring.train import KINDS
+from thinwire.factoring.train import trainer
 from thinwire.factoring.training_scores import score, training_report
 from thinwire.factoring.training_task import Task
 from thinwire.operators.blocks import Bools
@@ -71,6 +73,7 @@ def refresh(
     teacher = _saved_teacher(current, bundle) if teacher is None else _opened(teacher)
     known = teacher if isinstance(teacher, Bundle) else None
     tables = tables_like(current, known, [recordings] if data is None else [recordings, data])
+    tables = [replace(table, pipeline=_for_teachers(current.pipeline)) for table in tables]
     classes = current.cloud.output.classes
     if teacher is not None:
         known = read_teacher(teacher, tables[0], allow_pickle=allow_pickle, task_classes=classes)
@@ -82,9 +85,10 @@ def refresh(
     retrained = taught and rows.better_teacher(taught, kind, settings)
     if taught:
         known = settings["teacher"] = retrained or taught
+    rows.table = replace(rows.table, pipeline=current.pipeline)
     task = rows.task()
-    refreshed = resolve_name(f"thinwire.factoring.{KINDS[kind]}")(task, **settings)
-    refreshed.cloud.report.update(measure_bytes(refreshed, frame_sample(rows.table)))
+    refreshed = trainer(kind, current.pipeline)(task, **settings)
+    refreshed.cloud.report.update(answer_bytes(refreshed, frame_sample(rows.table)))
     refreshed.cloud.report["training"] = {"model": kind} | training_report(task, refreshed)
     test = rows.parts.test
     models = (current, refreshed)
@@ -250,6 +254,12 @@ def _recipe(bundle: Bundle) -> tuple[str, dict[str, Any]]:
     return kind, {
         name: at for name, at in report["network"]["settings"].items() if name not in idle
     }
+
+
+def _for_teachers(pipeline: Pipeline) -> Pipeline:
+    """Return the pipeline without its offloading, which concerns only what is deployed."""
+    kept = {key: value for key, value in pipeline.source.items() if key not in TOP_KEYS}
+    return load_pipeline(kept, pipeline.origin)
 
 
 def _checked(output: Path, *inputs: object) -> Path:

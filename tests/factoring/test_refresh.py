@@ -145,3 +145,13 @@ def test_what_cannot_be_refreshed_says_what_to_do_instead(tree, tmp_path):
     tree.save(tmp_path / "a.tw")
     with pytest.raises(UserError, match="needed to roll back"):
         refresh(tmp_path / "a.tw", moved(1), output=tmp_path / "a.tw")
+
+
+def test_a_bundle_whose_gateway_answers_is_followed_by_one_that_does(tree):
+    pipeline = simulated_pipeline(offload="never")
+    for device in "bc":
+        pipeline["devices"][device]["parent"] = "a"
+    first = train(pipeline, OLD, model="tree")
+    new = refresh(first, moved(1), teacher=tree).bundle
+    assert new.answering is not None
+    assert scored(new, moved(2)) > scored(first, moved(2)) + 0.2
