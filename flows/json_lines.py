@@ -1,4 +1,4 @@
-"""Predictions as JSON objects, each followed by a newline."""
+"""Predictions as JSON objects, each with a comma before it."""
 
 from functools import lru_cache
 
@@ -21,7 +21,7 @@ def json_lines(predictions: Predictions) -> tuple[memoryview, Ints]:
     labels, keys = _names(bundle)
     numbers = outcome.prediction if bundle.cloud.output.classes is None else outcome.probabilities
     known = zip(predictions.evidence, predictions.revisions.tolist(), strict=True)
-    heads = [b'{"site":%b,"time":' % orjson.dumps(site) for site in predictions.sites]
+    heads = [b',{"site":%b,"time":' % orjson.dumps(site) for site in predictions.sites]
     places = MADE_AT[:1] if outcome.places is None else MADE_AT
     tails = [_tail(bundle, *it, place) for it in known for place in places]
 
@@ -57,4 +57,4 @@ def _names(bundle: Bundle) -> tuple[list[bytes], list[bytes]]:
 def _tail(bundle: Bundle, evidence: bytes, revision: int, place: str) -> bytes:
     missing, assumed = account(bundle.devices, evidence)
     fields = {"missing": missing, "assumed": assumed, "revision": revision, "bundle": bundle.id}
-    return b",%b\n" % orjson.dumps(fields | {"made_at": place})[1:]
+    return b",%b" % orjson.dumps(fields | {"made_at": place})[1:]

@@ -72,7 +72,7 @@ class Outputs:
             if self._mqtt:
                 self._publish(self._mqtt, self._topics.predictions(site), _lines(text, own))
         if self._file:
-            self._file.write(item, text)
+            self._file.write(item, _lines(text, ends))
 
     def flush(self) -> None:
         self._kafka.flush()
@@ -82,12 +82,15 @@ class Outputs:
     def _count(self, predictions: Predictions) -> None:
         counts = self._tally.counts
         counts["predictions"] += len(predictions)
-        for evidence, length in zip(
-            predictions.evidence, predictions.lengths.tolist(), strict=True
-        ):
+        for evidence in set(predictions.evidence):
             missing, assumed = account(predictions.bundle.devices, evidence)
-            counts["predictions_with_missing"] += length * bool(missing)
-            counts["predictions_with_assumed"] += length * bool(assumed)
+            rows = 0
+            if missing or assumed:
+                rows = int(
+                    predictions.lengths[[it == evidence for it in predictions.evidence]].sum()
+                )
+            counts["predictions_with_missing"] += rows * bool(missing)
+            counts["predictions_with_assumed"] += rows * bool(assumed)
 
     def _publish(self, connection: MqttConnection, topic: str, lines: Iterable[bytes]) -> None:
         self._tally.problem("mqtt", connection.trouble)
@@ -97,14 +100,14 @@ class Outputs:
 
 
 def _lines(text: memoryview, borders: list[int]) -> Iterator[bytes]:
-    return (bytes(text[start : end - 1]) for start, end in pairwise(borders))
+    return (bytes(text[start + 1 : end]) for start, end in pairwise(borders))
 
 
 def _arrays(text: memoryview, borders: list[int]) -> Iterator[bytes]:
     first = 0
     while first < len(borders) - 1:
         last = max(bisect_right(borders, borders[first] + MAX_RECORD_BYTES) - 1, first + 1)
-        yield b"[%b]" % bytes(text[borders[first] : borders[last] - 1]).replace(b"\n", b",")
+        yield b"".join((b"[", text[borders[first] + 1 : borders[last]], b"]"))
         first = last
 
 
@@ -126,7 +129,7 @@ class GrowingFile:
         start = self._file.seek(max(self._file.tell() - _TAIL_BYTES, 0))
         self._file.truncate(start + self._file.read().rfind(b"\n") + 1)
 
-    def write(self, predictions: Predictions, lines: memoryview) -> None:
+    def write(self, predictions: Predictions, lines: Iterable[bytes]) -> None:
         if self._suffix == ".csv":
             table = to_table(predictions)
             # A later bundle may have other classes, but a CSV file keeps its first header.
@@ -137,7 +140,7 @@ class GrowingFile:
             self._file.seek(0, os.SEEK_END)
             write_text(table, self._file, self._suffix)
         else:
-            self._file.write(lines)
+            self._file.write(b"\n".join([*lines, b""]))
         self._file.flush()
 
     def flush(self) -> None:

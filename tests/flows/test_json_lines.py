@@ -46,5 +46,5 @@ def test_the_lines_hold_what_the_table_does_whatever_the_names(model):
         row = json.loads(bytes(line))
         return list((row | {"time": datetime.fromisoformat(row["time"])}).items())
 
-    lines = [text[start:end] for start, end in pairwise(borders)]
+    lines = [text[start + 1 : end] for start, end in pairwise(borders)]
     assert list(map(read, lines)) == list(map(read, table.getvalue().splitlines()))
