@@ -87,7 +87,12 @@ def measure_bytes(bundle: Bundle, table: FeatureTable) -> dict[str, Any]:
 
 def frame_sample(table: FeatureTable) -> FeatureTable:
     """Return whole frames of a table, as many as `measure_bytes` uses."""
-    return table.take(_sample_frames(table, table.pipeline.frame_ticks)[0])
+    return table.take(frame_rows(table))
+
+
+def frame_rows(table: FeatureTable) -> Ints:
+    """Return the rows of `frame_sample`."""
+    return _sample_frames(table, table.pipeline.frame_ticks)[0]
 
 
 def spread(count: int, most: int) -> Ints:

@@ -10,8 +10,7 @@ from thinwire.bundle.pipeline import Pipeline, PipelineLike
 from thinwire.factoring.answering import answer_bytes
 from thinwire.factoring.exits import learning_pipeline, train_exits
 from thinwire.factoring.neural.kinds import prepare_pipeline
-from thinwire.factoring.report import frame_sample
-from thinwire.factoring.table import FeatureTable, feature_table
+from thinwire.factoring.table import FeatureTable
 from thinwire.factoring.training_scores import training_report
 from thinwire.factoring.training_task import Task, prepare_task
 from thinwire.operators.errors import UserError, suggest
@@ -74,11 +73,7 @@ def prepare(
     settings: Mapping[str, Any],
     **holding: Any,
 ) -> tuple["partial[Bundle]", Task, FeatureTable]:
-    """Return the function that trains a kind, its task, and the rows to measure bytes on.
-
-    Those are frames of the whole recording. The task's own rows would count too many headers,
-    since frames are cut short wherever rows are held out or have no target.
-    """
+    """Return the function that trains a kind, its task, and the rows to measure bytes on."""
     if model not in KINDS:
         raise UserError(
             f'--model: expected one of {", ".join(KINDS)}, got "{model}".{suggest(model, KINDS)}'
@@ -88,5 +83,5 @@ def prepare(
     if KINDS[model].startswith("neural."):
         pipeline = prepare_pipeline(pipeline, model, settings)
     task = prepare_task(pipeline, recordings, **holding)
-    recorded = feature_table(task.training.pipeline, recordings, like=task.training)
-    return fit, task, frame_sample(recorded)
+    assert task.framed is not None
+    return fit, task, task.framed

@@ -1,6 +1,6 @@
 """What every kind of model is trained on: three tables, and what is to be predicted."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 
 from thinwire.bundle.pipeline import Pipeline, PipelineLike, load_pipeline
 from thinwire.factoring.holdout import hold_out
+from thinwire.factoring.report import frame_rows
 from thinwire.factoring.table import FeatureTable, feature_table, is_whole
-from thinwire.operators.blocks import Bools, Ints
+from thinwire.operators.blocks import Bools, Floats, Ints
 from thinwire.operators.errors import UserError, suggest
 from thinwire.operators.output import Label
 from thinwire.recordings.recording import RecordingsLike, open_recording
@@ -32,6 +33,9 @@ class Task:
     left_out: dict[str, int]
     """Rows in no part, by cause."""
     seed: int = 0
+    framed: FeatureTable | None = None
+    """Frames of the whole recording, to measure bytes on. The parts would count too many headers,
+    since their frames are cut short wherever rows are held out or have no target."""
 
     def answers(self, table: FeatureTable) -> NDArray[Any]:
         """Return each row's number, or its index in `classes`, or -1 if it is not one of them."""
@@ -72,15 +76,17 @@ def prepare_task(
         raise UserError(f"{pipeline.origin}: no device computes a feature. List some in [window].")
     left_out = dict.fromkeys(("no_target", "no_reading"), 0)
     rows = _usable_rows(table, recordings, left_out)
-    labelled = table.take(rows)
+    labelled = replace(table, values={}).take(rows)
     has_classes = _has_classes(labelled, predict)
     classes = _labels(labelled)[1] if has_classes else None
     parts = hold_out(table, rows, classes, by=holdout, with_test=test is None, seed=seed)
 
     table = table.normalised(parts.training)
-    training, tested = table.take(parts.training), table.take(parts.test)
+    training, validation, tested, framed = _share_out(
+        table, parts.training, parts.validation, parts.test, frame_rows(table)
+    )
     if test is not None:
-        tested = feature_table(pipeline, test, like=table)
+        tested = feature_table(pipeline, test, like=training)
         tested = tested.take(_usable_rows(tested, test, left_out))
     names = tuple(_labels(training)[0]) if has_classes else None
     if names is not None and len(names) < 2:
@@ -89,13 +95,27 @@ def prepare_task(
             "there is nothing to learn. Record the other cases too."
         )
     left_out["overlapping"] = parts.overlapping
-    task = Task(training, table.take(parts.validation), tested, names, holdout, left_out, seed)
+    task = Task(training, validation, tested, names, holdout, left_out, seed, framed)
     if names and (task.answers(task.validation) < 0).all():
         raise UserError(
             "no class of the validation rows is among the training rows. Use --holdout time, or "
             "record each class for longer and at more sites."
         )
     return task
+
+
+def _share_out(table: FeatureTable, *parts: Ints) -> list[FeatureTable]:
+    """Take rows, emptying the table device by device so that it is never held twice."""
+    names, bare = list(table.values), replace(table, values={})
+    taken: list[dict[str, Floats]] = [{} for _ in parts]
+    for name in sorted(names, key=lambda name: table.owners[name] or ""):
+        column = table.values.pop(name)
+        for values, rows in zip(taken, parts, strict=True):
+            values[name] = column[rows]
+    return [
+        replace(bare.take(rows), values={name: values[name] for name in names})
+        for values, rows in zip(taken, parts, strict=True)
+    ]
 
 
 def _usable_rows(table: FeatureTable, source: RecordingsLike, left_out: dict[str, int]) -> Ints:
