@@ -88,6 +88,8 @@ class Reader:
     """Where the frame's row of `coded` begins, and where its lane's items do."""
     activity: int = 0
     level: int = 0
+    token: int = 0
+    """Found, and not yet taken from `value`."""
     sound: int = 0
 
 
@@ -252,7 +254,6 @@ def decode(model: Model, batch: Batch, sound: Flat, codes: Flat, body: Flat, roo
     width, frames, readers = len(model.alphabets), len(batch.masks), room.readers
     model, batch, codes, body = bare((model, batch, codes, body))
     busy, items = bare((room.busy, room.items))
-    bounds = model.bounds
     for group in range(0, frames, LANES):
         lanes = min(LANES, frames - group)
         for lane in range(lanes):
@@ -267,15 +268,8 @@ def decode(model: Model, batch: Batch, sound: Flat, codes: Flat, body: Flat, roo
                     count += 1
             if not count:
                 break
-            turns = range(count)
-            for column in range(width):
-                for turn in turns:
-                    reader = readers[busy[turn]]
-                    item = reader.item + column
-                    row = items[item]
-                    if row:
-                        items[item] = read_step(reader, body, bounds, row)
-            for turn in turns:
+            read_steps(model.bounds, width, readers, busy, count, items, body)
+            for turn in range(count):
                 take_steps(model, width, batch.coded, readers[busy[turn]], items, codes)
         for lane in range(lanes):
             reader, frame = readers[lane], group + lane
@@ -314,7 +308,9 @@ def read_opening(
             code, choices, shift = 0, alphabets[column], shifts[column]
             if not mixed:
                 context = neighbour(alphabets, coded, mask, codes, cell, column)
-                position = read_token(reader, body, bounds, rows[origins[column] + context])
+                row = rows[origins[column] + context]
+                position = find_token(bounds, row, reader.value, reader.span)
+                take_token(reader, body, bounds, row + position)
                 items[item + column] = origins[column] + step_context(position, UNMOVED)
                 code = position << shift
                 choices = min(1 << shift, choices - code)
@@ -332,14 +328,29 @@ def find_rows(model: Model, width: int, reader: Reader, items: Flat) -> None:
             prefetch(bounds, row)
 
 
-def read_step(reader: Reader, body: Flat, bounds: Flat, row: int) -> int:
-    """Read how far a code is from its column's last."""
-    token = read_token(reader, body, bounds, row)
-    size = (token + 1) >> 1
-    if size >= EXACT_SIZES:
-        choices = 1 << (size >> 3) - 1
-        size = (8 + (size & 7)) * choices + read_uniform(reader, body, choices)
-    return size * (2 * (token & 1) - 1)
+def read_steps(
+    bounds: Flat, width: int, readers: Flat, busy: Flat, count: int, items: Flat, body: Flat
+) -> None:
+    """Turn the rows of `count` busy lanes into steps. Two short loops overlap better than one."""
+    turns = range(count)
+    for column in range(width):
+        for turn in turns:
+            reader = readers[busy[turn]]
+            row = items[reader.item + column]
+            if row:
+                reader.token = find_token(bounds, row, reader.value, reader.span)
+        for turn in turns:
+            reader = readers[busy[turn]]
+            item, token = reader.item + column, reader.token
+            row = items[item]
+            if not row:
+                continue
+            take_token(reader, body, bounds, row + token)
+            size = (token + 1) >> 1
+            if size >= EXACT_SIZES:
+                choices = 1 << (size >> 3) - 1
+                size = (8 + (size & 7)) * choices + read_uniform(reader, body, choices)
+            items[item] = size * (2 * (token & 1) - 1)
 
 
 def take_steps(
@@ -370,16 +381,15 @@ def take_steps(
     reader.cell += width
 
 
-def read_token(reader: Reader, body: Flat, bounds: Flat, row: int) -> int:
-    """Read a token of a row. A body that no encoder could have written is marked, and read on."""
-    value, span, at = reader.value, reader.span >> PROBABILITY_BITS, reader.at
-    if value >= span << PROBABILITY_BITS:
-        reader.sound = value = 0
-    token = find_token(bounds, row, value, span)
+def take_token(reader: Reader, body: Flat, bounds: Flat, bound: int) -> None:
+    """Narrow to the token at `bound`. A body that no encoder wrote is marked, and read on."""
     # Before a row is the end of another, whose last slot wraps round to zero.
-    bottom = (bounds[row + token - 1] + 1) & LAST_SLOT
-    value -= span * bottom
-    span *= bounds[row + token] + 1 - bottom
+    bottom = (bounds[bound - 1] + 1) & LAST_SLOT
+    span, at = reader.span >> PROBABILITY_BITS, reader.at
+    value = reader.value - span * bottom
+    if reader.value >= span << PROBABILITY_BITS:
+        reader.sound = value = 0
+    span *= bounds[bound] + 1 - bottom
     # Whether a byte is due is a toss-up, so the first is taken without a branch.
     due = span < NARROW
     reader.value = (value << 8 | (body[at] if at < reader.end else 0)) >> 8 - 8 * due
@@ -387,7 +397,6 @@ def read_token(reader: Reader, body: Flat, bounds: Flat, row: int) -> int:
     reader.at = at + due
     if span < NARROW:
         widen(reader, body, NARROW)
-    return token
 
 
 def read_uniform(reader: Reader, body: Flat, choices: int) -> int:
@@ -415,8 +424,8 @@ def widen(reader: Reader, body: Flat, least: int) -> None:
 
 
 def find_token(bounds: Flat, row: int, value: int, span: int) -> int:
-    """Return the token of a row that takes the slot `value // span`."""
-    at, slot = row, value // span
+    """Return the token of a row that takes `value`, or any token if that is past the last slot."""
+    at, slot = row, value // (span >> PROBABILITY_BITS) & LAST_SLOT
     while bounds[at] < slot:
         at += 1
     return at - row

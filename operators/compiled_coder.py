@@ -3,17 +3,19 @@
 from dataclasses import fields
 from typing import Any
 
+import numba
 import numpy as np
 from llvmlite import ir  # type: ignore[import-untyped]
-from numba import types
 from numba.core import cgutils
 from numba.extending import overload
 
 from thinwire.operators import coder
-from thinwire.operators.coder import LANES, SPARE_BOUNDS
+from thinwire.operators.coder import LANES, PROBABILITY_BITS, SPARE_BOUNDS
 from thinwire.operators.jit import jit
 from thinwire.operators.vectors import BYTE, INDEX, INT, Vectors, intrinsic
 
+_types: Any = numba.types
+_codegen: Any = cgutils
 _WORD = ir.IntType(32)
 _READER = np.dtype([(field.name, np.int64) for field in fields(coder.Reader)], align=True)
 
@@ -45,6 +47,7 @@ _search = intrinsic(
 
 def _find_token(bounds: Any, row: Any, value: Any, span: Any) -> Any:
     """As `coder.find_token`, whose loop would end in a mispredicted branch for most codes."""
+    span >>= PROBABILITY_BITS
     token = passed = _search(bounds, row, value, span)
     while passed == SPARE_BOUNDS:
         passed = _search(bounds, row + token, value, span)
@@ -53,36 +56,36 @@ def _find_token(bounds: Any, row: Any, value: Any, span: Any) -> Any:
 
 
 def _generate_prefetch(context: Any, builder: Any, signature: Any, values: Any) -> None:
-    """Fetch both ends of what the first search of a row reads. A prefetch never faults."""
+    """Fetch what the first two searches of a row read. A prefetch never faults."""
     bounds, row = values
     kind = ir.FunctionType(ir.VoidType(), [BYTE.as_pointer(), _WORD, _WORD, _WORD])
-    fetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    fetch = _codegen.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
     to_read, into_nearest_cache, as_data = _WORD(0), _WORD(3), _WORD(1)
-    for offset in (-1, SPARE_BOUNDS - 1):
+    for offset in (-1, SPARE_BOUNDS - 1, 2 * SPARE_BOUNDS - 1):
         address = builder.gep(bounds, [builder.add(row, INDEX(offset))])
         address = builder.bitcast(address, BYTE.as_pointer())
         builder.call(fetch, [address, to_read, into_nearest_cache, as_data])
 
 
-_prefetch = intrinsic(lambda _, bounds, row: (types.void(bounds, INT), _generate_prefetch))
+_prefetch = intrinsic(lambda _, bounds, row: (_types.void(bounds, INT), _generate_prefetch))
 
 
 def _bare_type(kind: Any) -> Any:
-    if isinstance(kind, types.Array):
+    if isinstance(kind, _types.Array):
         if kind.layout != "C":
             raise TypeError(f"expected a contiguous array, got {kind}")
-        return types.CPointer(types.uint8 if kind.dtype == types.boolean else kind.dtype)
+        return _types.CPointer(_types.uint8 if kind.dtype == _types.boolean else kind.dtype)
     parts = [_bare_type(part) for part in kind]
-    return types.BaseTuple.from_types(parts, getattr(kind, "instance_class", None))
+    return _types.BaseTuple.from_types(parts, getattr(kind, "instance_class", None))
 
 
 def _generate_bare(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     """Swap arrays for pointers, for which numba counts no references and tests no index's sign."""
 
     def strip(kind: Any, value: Any) -> Any:
-        if isinstance(kind, types.Array):
+        if isinstance(kind, _types.Array):
             return context.make_array(kind)(context, builder, value).data
-        parts = map(strip, kind, cgutils.unpack_tuple(builder, value))
+        parts = map(strip, kind, _codegen.unpack_tuple(builder, value))
         return context.make_tuple(builder, _bare_type(kind), list(parts))
 
     return strip(*signature.args, *values)
@@ -97,7 +100,7 @@ _replace(coder.prefetch, **_INLINED)(lambda *_: lambda bounds, row: _prefetch(bo
 _replace(coder.bare, **_INLINED)(lambda _: lambda flats: _bare(flats))
 
 _SHARED = (coder.neighbour, coder.stir, coder.digit_shift)
-_READING = (coder.read_opening, coder.read_step, coder.read_token, coder.read_uniform, coder.widen)
-_STEPPING = (coder.find_rows, coder.take_steps, coder.step_context)
+_READING = (coder.read_opening, coder.take_token, coder.read_uniform, coder.widen)
+_STEPPING = (coder.find_rows, coder.read_steps, coder.take_steps, coder.step_context)
 encode = jit(coder.encode, coder.encode_frame, coder.carry, *_SHARED)
 decode = jit(coder.decode, *_READING, *_STEPPING, *_SHARED)
