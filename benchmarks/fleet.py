@@ -18,7 +18,7 @@ RATE = SITES * workload.FRAME_TICKS / PERIOD_S
 
 def figures(mqtt: str, kafka: str, seconds: float) -> Iterator[Figure]:
     seconds, costs = max(seconds, PERIOD_S), []
-    for sites, lasting_s in ((FEW_SITES, seconds / 5), (SITES, seconds)):
+    for sites, lasting_s in ((FEW_SITES, seconds / 10), (SITES, seconds)):
         with running("thinwire", mqtt, kafka) as rig:
             stage = tell(f"{sites:,} sites", rig.run(rig.schedule(sites, RATE, lasting_s)))
         costs.append(stage.cores["cloud"] * stage.seconds / stage.frames)

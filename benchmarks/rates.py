@@ -86,6 +86,9 @@ def probed_rate(
     label: str, rig: Rig, start: float, seconds: float, link: Network | None = None
 ) -> float:
     """Return about the highest rate that is held, from a few short stages."""
+    if start * PROBE_S > rig.tape.ticks:
+        # The checker parses each answer once, which would all fall on the first probe.
+        rig.run(rig.schedule(rig.tape.periods, rig.tape.ticks / 2, 2))
     probes: list[Stage] = []
     rate: float | None = start
     while rate and len(probes) < (PROBES if highest_held(probes) else 2 * PROBES):

@@ -97,7 +97,7 @@ def predicted(schedule, turns=None, one_per_record=False):
         def open_shard(_):
             return stack.enter_context(closing(Shard(catalogue, 0.0, None, None, tally)))
 
-        predictions, _ = predictions_from(frames, catalogue, 1, open_shard, tally)
+        predictions = predictions_from(frames, catalogue, 1, open_shard, tally)
         op.output("write", predictions, CallSink(outputs.write))
         run_flow(frames.flow())
     assert not tally.by_cause()
