@@ -20,8 +20,8 @@ def describe(report: dict[str, Any]) -> str:
         lines.append(
             f"Same features as the expected table on {expected['rows']:,} rows"
             + f" ({expected['rows_skipped']:,} more had no tick)" * bool(expected["rows_skipped"])
-            + f". {expected['rounding']:,} values differ by rounding, which flips "
-            f"{expected['flipped_codes']:,} codes."
+            + f". {expected['rounding']:,} values differ by rounding, which changes "
+            f"{expected['changed_predictions']:,} predictions."
         )
     lines += ["", _nodes(report), ""]
     if report["unused"]:

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from thinwire.bundle.bundle import Bundle
-from thinwire.bundle.offload_spec import TOP_KEYS, OffloadSpec
 from thinwire.bundle.pipeline import Pipeline, PipelineLike, load_pipeline
 from thinwire.factoring.neural import kinds
 from thinwire.factoring.neural.architectures import Architecture, perceptron, separable
@@ -129,9 +128,6 @@ def _settings(task: Task, kind: str, sends_map: bool, choices: Mapping[str, Any]
 
 def _in_the_cloud(task: Task) -> Task:
     """Return the task with a pipeline for which bundles need no exits, such as a teacher's."""
-    given = task.training.pipeline
-    source = {key: it for key, it in given.source.items() if key not in TOP_KEYS}
-    pipeline = replace(given, offload=OffloadSpec(), source=source)
     tables = (task.training, task.validation, task.test)
-    training, validation, test = (replace(it, pipeline=pipeline) for it in tables)
+    training, validation, test = (it.without_offloading() for it in tables)
     return replace(task, training=training, validation=validation, test=test)

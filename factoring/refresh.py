@@ -20,8 +20,6 @@ import numpy as np
 
 from thinwire.bundle import archive
 from thinwire.bundle.bundle import Bundle, BundleLike, load_bundle
-from thinwire.bundle.offload_spec import TOP_KEYS
-from thinwire.bundle.pipeline import Pipeline, load_pipeline
 from thinwire.factoring.answering import answer_bytes
 from thinwire.factoring.holdout import hold_out
 from thinwire.factoring.neural.kinds import train_teacher
@@ -73,7 +71,7 @@ def refresh(
     teacher = _saved_teacher(current, bundle) if teacher is None else _opened(teacher)
     known = teacher if isinstance(teacher, Bundle) else None
     tables = tables_like(current, known, [recordings] if data is None else [recordings, data])
-    tables = [replace(table, pipeline=_for_teachers(current.pipeline)) for table in tables]
+    tables = [table.without_offloading() for table in tables]
     classes = current.cloud.output.classes
     if teacher is not None:
         known = read_teacher(teacher, tables[0], allow_pickle=allow_pickle, task_classes=classes)
@@ -254,12 +252,6 @@ def _recipe(bundle: Bundle) -> tuple[str, dict[str, Any]]:
     return kind, {
         name: at for name, at in report["network"]["settings"].items() if name not in idle
     }
-
-
-def _for_teachers(pipeline: Pipeline) -> Pipeline:
-    """Return the pipeline without its offloading, which concerns only what is deployed."""
-    kept = {key: value for key, value in pipeline.source.items() if key not in TOP_KEYS}
-    return load_pipeline(kept, pipeline.origin)
 
 
 def _checked(output: Path, *inputs: object) -> Path:

@@ -9,7 +9,6 @@ from thinwire.bundle.bundle import Bundle
 from thinwire.factoring.table import FeatureTable, feature_table
 from thinwire.operators.channels import Channel
 from thinwire.operators.features import Feature, needed_channels
-from thinwire.recordings.kept import with_kept
 from thinwire.recordings.kept_format import UNSEEN
 from thinwire.recordings.recording import RecordingsLike, open_recording
 
@@ -25,10 +24,9 @@ def tables_like(
     features, owners = _features([bundle, teacher] if teacher else [bundle])
     needed = set(needed_channels(list(features.values())))
     channels = {name: part.channels for name, part in bundle.parts.items()}
-    opened = [with_kept(sources, pipeline.recording) for sources in recordings]
     if any(it.categories is not None for own in channels.values() for it in own):
-        for sources, spec in opened:
-            with open_recording(sources, spec, pipeline.step_ns) as recording:
+        for sources in recordings:
+            with open_recording(sources, pipeline.recording, pipeline.step_ns) as recording:
                 channels = {
                     device: tuple(
                         _knowing(it, recording.categories(it.name)) if it.name in needed else it
@@ -37,13 +35,13 @@ def tables_like(
                     for device, own in channels.items()
                 }
 
-    classes, one_row = bundle.cloud.output.classes, np.zeros(1, np.int64)
+    classes, no_rows = bundle.cloud.output.classes, np.zeros(0, np.int64)
     texts = tuple(map(str, classes)) if classes and isinstance(classes[0], str) else None
     like = FeatureTable(
         pipeline=pipeline,
         sites=(),
-        site_index=one_row,
-        ticks=one_row,
+        site_index=no_rows,
+        ticks=no_rows,
         values={},
         features=features,
         owners=owners,
@@ -54,13 +52,8 @@ def tables_like(
         target=None,
         target_categories=texts,
     )
-    tables = [
-        feature_table(replace(pipeline, recording=spec), sources, like=like)
-        for sources, spec in opened
-    ]
-    return [
-        replace(it, pipeline=pipeline, channels=channels, target_categories=texts) for it in tables
-    ]
+    tables = [feature_table(pipeline, sources, like=like) for sources in recordings]
+    return [replace(it, channels=channels, target_categories=texts) for it in tables]
 
 
 def stacked(tables: Sequence[FeatureTable]) -> FeatureTable:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from thinwire.bundle.offload_spec import TOP_KEYS, OffloadSpec
 from thinwire.bundle.pipeline import Pipeline, PipelineLike, load_pipeline
 from thinwire.factoring.feature_layout import COPYING_KINDS, Layout, computes, lay_out
 from thinwire.operators.blocks import Bools, Floats, Ints, Readings, Rows
@@ -78,6 +79,11 @@ class FeatureTable:
             present={device: column[rows] for device, column in self.present.items()},
             target=None if self.target is None else self.target[rows],
         )
+
+    def without_offloading(self) -> "FeatureTable":
+        """Return the table with a pipeline that answers in the cloud, as a teacher's does."""
+        source = {key: it for key, it in self.pipeline.source.items() if key not in TOP_KEYS}
+        return replace(self, pipeline=replace(self.pipeline, offload=OffloadSpec(), source=source))
 
     def normalised(self, rows: Ints | Bools | slice = slice(None)) -> "FeatureTable":
         """Learn the means and deviations that the pipeline asks for from `rows`, and apply them."""
@@ -167,7 +173,7 @@ class _Builder:
             self._own[layout.owners[name]].append(feature)
         self._target = None
         if (column := pipeline.recording.target) and recording.find(column):
-            categories = like.target_categories if like else recording.categories(column)
+            categories = recording.categories(column) if like is None else like.target_categories
             self._target = pipeline.features.target_channel(column, categories)
         self._finds_ranges = ranges
         self._lows = np.full(len(self._channels), np.nan)

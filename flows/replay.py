@@ -31,7 +31,6 @@ from thinwire.flows.sinks import CallSink
 from thinwire.operators.blocks import Readings
 from thinwire.operators.costs import Trace
 from thinwire.operators.errors import UserError
-from thinwire.recordings.kept import with_kept
 from thinwire.recordings.recording import RecordingsLike, open_recording
 from thinwire.recordings.writer import TableWriter, with_times
 
@@ -71,7 +70,7 @@ def replay(
     writer = None if output is None else TableWriter(output)
     with ExitStack() as stack:
         recording = stack.enter_context(
-            open_recording(*with_kept(recordings, pipeline.recording), pipeline.step_ns)
+            open_recording(recordings, pipeline.recording, pipeline.step_ns)
         )
         channels = channels_in(recording, bundle.parts.values())
         target = None

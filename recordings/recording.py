@@ -20,6 +20,7 @@ from thinwire.operators.blocks import Floats, Ints, Readings
 from thinwire.operators.channels import Channel
 from thinwire.operators.errors import UserError
 from thinwire.recordings.cells import MAX_CATEGORIES, CellReader, Profile, find_gone, is_scalar
+from thinwire.recordings.kept import with_kept
 from thinwire.recordings.layout import Chunk, Layout, Origin
 from thinwire.recordings.sources import RecordingsLike, open_tables
 from thinwire.recordings.spool import Spool
@@ -54,7 +55,11 @@ class _Feed(NamedTuple):
 def open_recording(
     sources: RecordingsLike, spec: RecordingSpec, step_ns: int | None = None
 ) -> "Recording":
-    """Open files or data frames as one recording. `step_ns` helps to tell the unit of times."""
+    """Open files, data frames or the folders of `edge --record` as one recording.
+
+    `step_ns` helps to tell the unit of times.
+    """
+    sources, spec = with_kept(sources, spec)
     return Recording(open_tables(sources, spec), spec, step_ns)
 
 

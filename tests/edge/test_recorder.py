@@ -24,7 +24,6 @@ from thinwire.flows.device import run_edge
 from thinwire.flows.replay import replay
 from thinwire.operators.channels import Channel
 from thinwire.operators.errors import UserError
-from thinwire.recordings.kept import with_kept
 from thinwire.recordings.recording import open_recording
 from thinwire.recordings.simulator import simulated_pipeline
 
@@ -38,7 +37,7 @@ def fill(recorder, times):
 
 
 def read(folder, channels=X, spec=PLAIN):
-    with open_recording(*with_kept(folder, spec)) as recording:
+    with open_recording(folder, spec) as recording:
         (block,) = recording.blocks(channels)
     return block
 
