@@ -22,7 +22,7 @@ from thinwire.flows.kafka_client import KafkaCluster
 from thinwire.flows.kafka_reader import KafkaReader, extent_of
 from thinwire.flows.kafka_writer import MAX_RECORD_BYTES, KafkaWriter
 from thinwire.flows.records import Delivery, pack_record, read_record
-from thinwire.flows.running import Stopped, patiently
+from thinwire.flows.running import Stopped, patiently, seldom_collecting
 from thinwire.operators.errors import BadData, UserError
 from thinwire.operators.frames import MAX_FRAME_BYTES, frame_id
 
@@ -70,6 +70,7 @@ def run_bridge(
         )
         stack.enter_context(closing(route))
         log.info("bridging %s to %s at %s", broker.url, topics.kafka_frames, cluster.address)
+        stack.enter_context(seldom_collecting())
         carry(route, pipeline.receipts_ns / 1e9, tally, stop)
     return tally.summary()
 

@@ -90,6 +90,9 @@ class KafkaCluster:
         }
         return self._data_client(KafkaConsumer, settings | overrides)
 
+    def admin(self) -> KafkaAdminClient:
+        return self._client(KafkaAdminClient, {})
+
     def ensure_topic(
         self, name: str, *, partitions: int = 8, retention_ms: int | None = None
     ) -> int:
@@ -97,7 +100,7 @@ class KafkaCluster:
         configs = {} if retention_ms is None else {"retention.ms": str(retention_ms)}
         wanted = {name: {"num_partitions": partitions, "configs": configs}}
         deadline = time.monotonic() + TIMEOUT_MS / 1000
-        with closing(self._client(KafkaAdminClient, {})) as admin, self._translated(name):
+        with closing(self.admin()) as admin, self._translated(name):
             while True:
                 (topic,) = admin.describe_topics([name])
                 error = errors.for_code(topic["error_code"])

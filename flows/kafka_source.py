@@ -16,11 +16,34 @@ from thinwire.flows.running import patiently
 VERSION = 1
 PULSE_S = 0.2
 ROUND_S = 0.02
-_BACKLOG_RECORDS = 100
+_AT_ONCE = datetime.fromtimestamp(0, UTC)
 BATCH_BYTES = 256 << 10
 
 
 Fetched = Delivery | DeadLetter | Pulse
+
+
+class _Rounds:
+    """Has a process's partitions read together, so that they share the fixed costs of a batch.
+
+    Left to wait, Bytewax would wake every millisecond. It runs the whole flow between two reads
+    of a partition, so sleeping once for each round, and not for each partition, holds nothing up.
+    """
+
+    def __init__(self) -> None:
+        self._entered: set[int] = set()
+        self._next_s = 0.0
+
+    def enter(self, partition: int) -> None:
+        if partition in self._entered:
+            time.sleep(max(self._next_s - time.monotonic(), 0))
+            self._entered.clear()
+            self._next_s = time.monotonic() + ROUND_S
+        self._entered.add(partition)
+
+    def hurry(self) -> None:
+        """Start the next round at once, because there is a backlog."""
+        self._next_s = 0.0
 
 
 class FrameSource(FixedPartitionedSource[Fetched, Any]):
@@ -42,6 +65,7 @@ class FrameSource(FixedPartitionedSource[Fetched, Any]):
         self._tally = tally
         self.stop = stop
         self.bounded = bounded
+        self.rounds = _Rounds()
         self._offsets: dict[int, int] = {}
         self._reader: KafkaReader | None = None
 
@@ -83,7 +107,6 @@ class _Partition(StatefulSourcePartition[Fetched, Any]):
         self._number = number
         self._offsets = offsets
         self._pulsed_s = time.monotonic()
-        self._busy = False
 
     def next_batch(self) -> list[Fetched]:
         source, number = self._source, self._number
@@ -93,14 +116,16 @@ class _Partition(StatefulSourcePartition[Fetched, Any]):
         if source.bounded and all(offset >= stops[it] for it, offset in self._offsets.items()):
             source.close()
             raise StopIteration
+        source.rounds.enter(number)
         reader, end = source.reader(), stops[number]
         if source.bounded and (self._offsets[number] >= end or reader.has_reached(number, end)):
             # What came since is not wanted, but must not fill the reader.
             self._offsets[number] = end
-            self._busy = bool(reader.take(number, BATCH_BYTES))
+            reader.take(number, BATCH_BYTES)
             return []
         records = reader.take(number, BATCH_BYTES)
-        self._busy = len(records) >= _BACKLOG_RECORDS or (source.bounded and bool(records))
+        if sum(len(record.value or b"") for record in records) >= BATCH_BYTES // 4:
+            source.rounds.hurry()
         if records:
             self._offsets[number] = records[-1].offset + 1
         batch: list[Fetched] = [
@@ -112,11 +137,8 @@ class _Partition(StatefulSourcePartition[Fetched, Any]):
             batch.append(Pulse(number, len(source.extent.starts), min(waited_s, 2 * PULSE_S)))
         return batch
 
-    def next_awake(self) -> datetime | None:
-        # All partitions wake together, so that their frames share the fixed costs of a batch.
-        if self._busy:
-            return None
-        return datetime.fromtimestamp((time.time() // ROUND_S + 1) * ROUND_S, UTC)
+    def next_awake(self) -> datetime:
+        return _AT_ONCE
 
     def snapshot(self) -> Any:
         topic_id = self._source.extent.topic_id

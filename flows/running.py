@@ -1,5 +1,6 @@
 """Running a job until it ends or is told to stop."""
 
+import gc
 import logging
 import os
 import signal
@@ -41,10 +42,22 @@ def soon() -> datetime:
     return datetime.now(UTC) + _IDLE
 
 
+@contextmanager
+def seldom_collecting() -> Iterator[None]:
+    """Spare a loop that makes many short-lived tuples most of the cycle collector's passes."""
+    before = gc.get_threshold()
+    gc.set_threshold(50_000, *before[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
+
+
 def run_flow(flow: Dataflow, **settings: Any) -> None:
     """Run a dataflow, and let our own exceptions out from under Bytewax's."""
     try:
-        cli_main(flow, epoch_interval=EPOCH, **settings)  # type: ignore[no-untyped-call]
+        with seldom_collecting():
+            cli_main(flow, epoch_interval=EPOCH, **settings)  # type: ignore[no-untyped-call]
     except RuntimeError as error:
         cause = error.__cause__
         while cause is not None:

@@ -23,6 +23,7 @@ from benchmarks.baselines.job import COMPLETE, Ends, deployed
 from thinwire.bundle.bundle import Bundle
 from thinwire.edge.topics import Topics
 from thinwire.flows.records import read_record
+from thinwire.flows.running import seldom_collecting
 from thinwire.operators.header import CHECKSUM_BYTES, read_header
 
 LINGER_S = 0.02
@@ -49,7 +50,13 @@ def polars_writer(bundle: Bundle) -> Writer:
     ticks, times = bundle.pipeline.frame_ticks, _times(bundle)
     names = [f"p_{label}" for label in bundle.cloud.output.classes]
     nobody = pl.Series([[]], dtype=pl.List(pl.String))
-    same = {"missing": nobody, "assumed": nobody, "revision": [COMPLETE], "bundle": [bundle.id]}
+    same = {
+        "missing": nobody,
+        "assumed": nobody,
+        "revision": [COMPLETE],
+        "bundle": [bundle.id],
+        "made_at": ["cloud"],
+    }
     tail = lru_cache(maxsize=256)(lambda rows: pl.DataFrame(same)[np.zeros(rows, np.uint32)])
 
     def write(sites: list[str], starts: list[int], shares: np.ndarray) -> list[bytes]:
@@ -71,7 +78,13 @@ def orjson_writer(bundle: Bundle) -> Writer:
     ticks, times = bundle.pipeline.frame_ticks, _times(bundle)
     classes = bundle.cloud.output.classes
     fields = {"prediction": "%b", **{f"p_{label}": "%b" for label in classes}}
-    same = {"missing": [], "assumed": [], "revision": COMPLETE, "bundle": bundle.id}
+    same = {
+        "missing": [],
+        "assumed": [],
+        "revision": COMPLETE,
+        "bundle": bundle.id,
+        "made_at": "cloud",
+    }
     rest = orjson.dumps(fields | same).replace(b'"%b"', b"%b")[1:]
     labels = np.array([orjson.dumps(label) for label in classes], object)
     width = len(classes)
@@ -134,6 +147,7 @@ class Tuned:
         rows = np.concatenate(blocks, axis=2).reshape(-1, sum(self._widths))
         return list(zip(sites, self._write(sites, starts, self._head(rows)), strict=True))
 
+    @seldom_collecting()
     def run(self, ends: Ends) -> None:
         """Predict until the source stops."""
         source, writer = ends.source, ends.writer

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
-from kafka import KafkaAdminClient, TopicPartition, errors
+from kafka import TopicPartition, errors
 from kafka.admin import ConfigResource
 
 from thinwire.bundle.bundle import Bundle
@@ -90,7 +90,7 @@ def empty_topic(cluster: KafkaCluster, topic: str) -> None:
         _, starts, stops = extent_of(cluster, topic)
         if starts == stops:
             return
-        with closing(cluster._client(KafkaAdminClient, {})) as admin:
+        with closing(cluster.admin()) as admin:
             settings = admin.describe_configs([ConfigResource("topic", topic)])["topic"][topic]
             if settings.get("retention.ms", {}).get("value") != str(RETENTION_MS):
                 log.warning('"%s" was not made by a load test, so its records stay', topic)
