@@ -13,7 +13,7 @@ import numpy as np
 from thinwire.bundle.bundle import Bundle
 from thinwire.edge.replies import reply_bytes
 from thinwire.factoring.answering import answer_bytes, exit_inputs, in_stretches, with_answers
-from thinwire.factoring.table import FeatureTable
+from thinwire.factoring.table import FeatureTable, moments
 from thinwire.factoring.training_scores import predictions
 from thinwire.factoring.training_task import Task
 from thinwire.operators.answers import AnswerLayout
@@ -26,6 +26,9 @@ from thinwire.operators.wire import SEGMENT_BYTES, publish_bytes
 SITUATIONS = 200_000
 _SIMULATED_S = 200 * 3600
 _MOST_ROWS = 20_000
+_MOST_COPIES = 12
+_OFFSET = 0.25
+"""In deviations of the feature."""
 _TEMPERATURES = np.geomspace(0.1, 10, 93)
 _TOPIC_BYTES = 32
 _HEADER_BYTES = 12
@@ -94,7 +97,7 @@ def with_exits(bundle: Bundle, task: Task, shallow: Graph, deep: Graph) -> Bundl
     timeout_s = bundle.pipeline.offload.costs.timeout_s
     untaught = Policy(np.empty((2, 0)), float(sum(packets) + 2 * SEGMENT_BYTES), timeout_s)
     exits = Exits(shallow, deep, (first, second), output, untaught)
-    rows = judge(bundle, exits, task, table)
+    rows = practice_rows(bundle, exits, task)
     exits = replace(exits, policy=learn_policy(bundle, untaught, rows, task.seed))
 
     # The policy may offload little here and much in the field, so the tables are shown both.
@@ -114,6 +117,26 @@ def judge(bundle: Bundle, exits: Exits, task: Task, table: FeatureTable) -> Judg
     chances = np.stack([exits.chances(stage, inputs) for stage in (0, 1)])
     chosen = np.vstack([chances.argmax(axis=1), predictions(bundle, table)])
     return Judged(chances.max(axis=1), chosen == task.answers(table))
+
+
+def practice_rows(bundle: Bundle, exits: Exits, task: Task) -> Judged:
+    """Judge the validation rows, and copies of them in which each channel is a little off.
+
+    A good network doubts only a few dozen validation rows: too few to show what the cloud adds.
+    """
+    table, random = _some(task.validation), np.random.default_rng(task.seed)
+    judged = [judge(bundle, exits, task, table)]
+    spreads = {name: moments(values)[1] for name, values in table.values.items()}
+    for _ in range(min(_MOST_COPIES, _MOST_ROWS // len(table))):
+        offsets: dict[str | None, Floats] = {}
+        values = dict(table.values)
+        for name, feature in table.features.items():
+            if table.owners[name] and name not in table.categories:
+                if feature.channel not in offsets:
+                    offsets[feature.channel] = random.normal(0, _OFFSET, len(table))
+                values[name] = values[name] + offsets[feature.channel] * spreads[name]
+        judged.append(judge(bundle, exits, task, replace(table, values=values)))
+    return Judged(*(np.concatenate(parts, axis=1) for parts in zip(*judged, strict=True)))
 
 
 def learn_policy(bundle: Bundle, policy: Policy, rows: Judged, seed: int) -> Policy:

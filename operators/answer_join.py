@@ -4,6 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from thinwire.operators.answers import shortfall_of
 from thinwire.operators.blocks import Evidence, Run
 from thinwire.operators.join import Join, Joined
 
@@ -27,4 +28,5 @@ class AnswerJoin(Join):
             if heard and not shortfalls[first]:
                 super().add(site, slot, part, now, age_s)
             elif not self.is_complete(site, part.start, part.stop):
-                self._ready.append(Joined(site, *part[:2], [part], int(shortfalls[first])))
+                shortfall = shortfall_of(int(shortfalls[first]))
+                self._ready.append(Joined(site, *part[:2], [part], shortfall))

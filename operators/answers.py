@@ -20,6 +20,11 @@ from thinwire.operators.tables import Tables
 _WORD = 1 << 32
 
 
+def shortfall_of(code: int) -> int:
+    """Read a tick's first code. A shortfall is below zero where `History` overstates a lack."""
+    return ~(code >> 1) if code & 1 else code >> 1
+
+
 @dataclass(frozen=True, eq=False)
 class AnswerLayout:
     """The columns of a node that answers."""
@@ -36,7 +41,7 @@ class AnswerLayout:
     @cached_property
     def alphabets(self) -> Ints:
         answer = [self.classes or _WORD] * self.words
-        own = [self.most_shortfall + 1, *answer, len(Place)]
+        own = [2 * self.most_shortfall + 1, *answer, len(Place)]
         return np.array([*own, *self.offloaded + 1], np.int64)
 
     @cached_property
@@ -52,7 +57,8 @@ class AnswerLayout:
         codes = self.silence.repeat(len(answers), axis=1)
         if not self.classes:
             answers = answers.astype(f"<f{4 * self.words}").view("<u4").reshape(-1, self.words).T
-        codes[0], codes[1 : self.words + 1] = shortfalls, answers
+        codes[0] = 2 * np.abs(shortfalls) - np.less(shortfalls, 0)
+        codes[1 : self.words + 1] = answers
         codes[self.words + 1] = Place.NODE if outcome.places is None else outcome.places
         return codes
 

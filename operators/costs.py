@@ -27,8 +27,8 @@ class Costs:
     """The pipeline's `[reward]` and `[power]`, which docs/offloading.md explains."""
 
     alpha: float = 1.0
-    beta: float = 0.5
-    gamma: float = 0.1
+    beta: float = 0.1
+    gamma: float = 0.02
     timeout_s: float = 1.0
     cpu_watts: float = 2.0
     radio_watts: float = 0.8

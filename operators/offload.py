@@ -57,7 +57,7 @@ class Policy:
     def gains(self, confidence: Floats, signals: Signals) -> Floats:
         """The terms that predict a better answer. None is left when there is no doubt."""
         doubt = 1 - confidence
-        return np.stack([doubt, doubt * self._wait_s(signals) / self.timeout_s])
+        return np.stack([doubt, doubt**2, doubt * self._wait_s(signals) / self.timeout_s])
 
     def costs(self, confidence: Floats, signals: Signals) -> Floats:
         """The terms that predict latency and power."""
