@@ -6,6 +6,7 @@ which runs them all, measures every link.
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import NamedTuple
 
 from thinwire.bundle.bundle import Bundle
@@ -320,8 +321,7 @@ class Host:
             self._send_cuts(site, name, cuts)
 
     def _send_cuts(self, site: str, name: str, cuts: list[Cut]) -> None:
-        pack = self._nodes[name].frames.pack_block
-        payloads = [it for run, bounds in cuts for it in pack(run, bounds, compiled=self._compiled)]
+        payloads = self._nodes[name].frames.pack_cuts(cuts, compiled=self._compiled)
         if self._generation:
             payloads = [with_generation(self._generation, payload) for payload in payloads]
         self._send(Frames(site, name, self._pipeline.devices[name].parent, payloads))
@@ -336,6 +336,6 @@ class Host:
         while busy:
             busy = False
             for name, gateway in self._gateways.items():
-                for site, cut in gateway.cuts(gateway.join.take()):
-                    self._send_cuts(site, name, [cut])
+                for site, own in groupby(gateway.cuts(gateway.join.take()), lambda it: it[0]):
+                    self._send_cuts(site, name, [cut for _, cut in own])
                     busy = True

@@ -8,7 +8,8 @@ from thinwire.edge.host import Frames
 from thinwire.edge.notices import is_notice
 from thinwire.edge.receipts import FULL, receipt_bytes
 from thinwire.edge.topics import RECEIPTS, Topics
-from thinwire.operators.frames import mixed_radix_bytes, peek
+from thinwire.operators.frames import mixed_radix_bytes
+from thinwire.operators.header import Peeker
 from thinwire.operators.wire import Traffic, publish_bytes
 
 MONTH_S = 30 * 86_400
@@ -41,6 +42,7 @@ class Links:
         self._bundle = bundle
         self._pipeline = bundle.pipeline
         self._topics = Topics(bundle.pipeline.name)
+        self._peeker = Peeker()
         self._links: dict[tuple[str, str | None], _Link] = {}
 
     def count(self, frames: Frames) -> None:
@@ -50,7 +52,7 @@ class Links:
         keepalive_ns = self._pipeline.keepalive_s * 10**9
         leaves, waiting = link.awaiting.get(topic, (0, 0))
         payloads = [payload for payload in frames.payloads if not is_notice(payload)]
-        for start, stop, header_bytes, *_ in map(peek, payloads):
+        for start, stop, header_bytes, _, _, _ in self._peeker.headers(payloads):
             link.ticks += stop - start
             link.header_bytes += header_bytes
             link.pings += (stop - start) * hop_ns // keepalive_ns

@@ -101,12 +101,24 @@ class FrameFormat:
 
     def pack_block(self, run: Run, bounds: Ints, *, compiled: bool = False) -> list[bytes]:
         """Return the frames of a long run cut at `bounds`, which rise from 0 to its length."""
-        self._check(run)
-        bounds = np.array(bounds, np.int64)
-        if not len(bounds) or bounds[0] or bounds[-1] != run.stop - run.start:
-            raise ValueError(f"expected bounds from 0 to {run.stop - run.start}")
-        frames = [(start, run.evidence, run.holds) for start in (bounds[:-1] + run.start).tolist()]
-        return self._pack(run.partials, bounds, frames, compiled) if frames else []
+        return self.pack_cuts([(run, bounds)], compiled=compiled)
+
+    def pack_cuts(self, cuts: Sequence[tuple[Run, Ints]], *, compiled: bool = False) -> list[bytes]:
+        """Return the frames of several runs, each with its bounds, from one call of the coder."""
+        offsets, frames = [0], []
+        for run, bounds in cuts:
+            self._check(run)
+            start, stop, _, evidence, holds = run
+            start, before, own = int(start), offsets[-1], np.asarray(bounds).tolist()
+            if not own or own[0] or own[-1] != stop - start:
+                raise ValueError(f"expected bounds from 0 to {stop - start}")
+            frames += [(start + bound, evidence, holds) for bound in own[:-1]]
+            offsets += [before + bound for bound in own[1:]]
+        if not frames:
+            return []
+        blocks = [run.partials for run, _ in cuts]
+        partials = np.concatenate(blocks, axis=1) if len(blocks) > 1 else blocks[0]
+        return self._pack(partials, np.array(offsets, np.int64), frames, compiled)
 
     def check(self, payload: bytes) -> Fields:
         """Return a frame's header, or raise `BadData` unless it is sound and this node's."""

@@ -1,6 +1,8 @@
 """What surrounds a frame's body, as specified in docs/frames.md. Reading it needs no tables."""
 
 import hashlib
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 from zlib import crc32
 
@@ -22,6 +24,7 @@ MARKED = bytes([_GENERATION])
 """A payload that sorts before this has no mark of a generation."""
 MAX_GENERATION = 9999
 _SHORTEST = 3 + CHECKSUM_BYTES
+_MOST_SEEN = 1 << 16
 _RESIDUE = 0x2144DF1C
 """The CRC-32 of any bytes followed by their own CRC-32."""
 
@@ -65,15 +68,24 @@ def seal(
     seed: int, start: int, ticks: int, flags: int, repeats: int, evidence: bytes, body: bytes
 ) -> bytes:
     """Return a whole frame. `evidence` is empty, or comes from `pack_evidence`."""
-    head = [_PARTIALS | flags | (REPEAT if repeats else 0) | (EVIDENCE if evidence else 0)]
+    first = _PARTIALS | flags | (REPEAT if repeats else 0) | (EVIDENCE if evidence else 0)
     zigzag = start << 1 if start >= 0 else ~start << 1 | 1
-    for number in (zigzag, ticks, repeats) if repeats else (zigzag, ticks):
-        while number > 127:
-            head.append(number & 127 | 128)
-            number >>= 7
-        head.append(number)
-    content = bytes(head) + evidence + body
+    high = zigzag >> 7
+    second = zigzag & 127 | 128 if high else zigzag
+    content = b"%c%c%b%b%b" % (first, second, _numbers(high, ticks, repeats), evidence, body)
     return content + crc32(content, seed).to_bytes(CHECKSUM_BYTES, "little")
+
+
+@lru_cache(maxsize=256)
+def _numbers(high: int, ticks: int, repeats: int) -> bytes:
+    """Return a header's numbers after the lowest byte of its start. Neighbours share them."""
+    written = bytearray()
+    for number in [high] * bool(high) + [ticks] + [repeats] * bool(repeats):
+        while number > 127:
+            written.append(number & 127 | 128)
+            number >>= 7
+        written.append(number)
+    return bytes(written)
 
 
 def is_sealed(payload: bytes, seed: int) -> bool:
@@ -90,6 +102,26 @@ def pack_evidence(evidence: bytes) -> bytes:
 def peek(payload: bytes) -> Header:
     """Read a frame's header without testing its checksum, or raise `BadData`."""
     return Header._make(read_header(payload, None))
+
+
+class Peeker:
+    """Reads many headers. Nodes cut frames at the same ticks, so most have been seen before."""
+
+    def __init__(self) -> None:
+        self._seen: dict[bytes, Fields] = {}
+
+    def headers(self, payloads: Iterable[bytes]) -> Iterator[Fields]:
+        """As `peek` for each, of frames that are known to be whole."""
+        seen, length = self._seen, 0
+        for payload in payloads:
+            # No header begins with another, so a wrong guess at the length finds nothing.
+            if (header := seen.get(payload[:length])) is None:
+                if len(seen) >= _MOST_SEEN:
+                    seen.clear()
+                header = read_header(payload, None)
+                length = header[2] - CHECKSUM_BYTES
+                seen[payload[:length]] = header
+            yield header
 
 
 def read_header(payload: bytes, seed: int | None) -> Fields:
