@@ -6,10 +6,11 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, Self
 
+import numpy as np
 import polars as pl
 
 from thinwire.bundle.bundle import Bundle
-from thinwire.flows.predictions import Predictions, empty_table, to_table
+from thinwire.flows.predictions import ROWS_A_TABLE, Predictions, empty_table, to_table
 from thinwire.operators.blocks import Floats, Ints, Readings
 from thinwire.operators.channels import Channel
 from thinwire.operators.errors import UserError
@@ -32,6 +33,9 @@ class Finals:
         """If set, the only times to keep."""
         self._rows = self._incomplete = 0
         self._missing: Counter[str] = Counter()
+        self._noted: list[tuple[str, Ints, Floats]] = []
+        """Targets that wait to share a table, which is costly to make."""
+        self._noted_rows = 0
         self._cleanup = ExitStack()
         self._predictions = self._cleanup.enter_context(Spool())
         self._targets = self._cleanup.enter_context(Spool())
@@ -77,6 +81,7 @@ class Finals:
     def tables(self) -> Iterator[pl.DataFrame]:
         """Yield the final predictions in site and time order: one table or more."""
         yield empty_table(self._bundle)
+        self._spool_noted()
         targets, waiting = self._targets.sorted(), None
         for table in self._predictions.sorted():
             table = _highest_revisions(table)
@@ -110,11 +115,24 @@ class Finals:
         }
 
     def _note(self, site: str, pairs: Iterable[tuple[Ints, Floats]]) -> None:
-        pipeline = self._bundle.pipeline
         for ticks, values in pairs:
-            times_ns = ticks * pipeline.hop_ns + pipeline.features.horizon_ns
-            sites = pl.repeat(site, len(ticks), eager=True)
-            self._targets.add(pl.DataFrame({"site": sites, "time": times_ns, "target": values}))
+            self._noted.append((site, ticks, values))
+            self._noted_rows += max(len(ticks), 1)
+            if self._noted_rows >= ROWS_A_TABLE:
+                self._spool_noted()
+
+    def _spool_noted(self) -> None:
+        if not self._noted:
+            return
+        pipeline = self._bundle.pipeline
+        sites, ticks, values = zip(*self._noted, strict=True)
+        self._noted, self._noted_rows = [], 0
+        columns = {
+            "site": pl.Series(sites).gather(np.arange(len(sites)).repeat(list(map(len, ticks)))),
+            "time": np.concatenate(ticks) * pipeline.hop_ns + pipeline.features.horizon_ns,
+            "target": np.concatenate(values),
+        }
+        self._targets.add(pl.DataFrame(columns))
 
 
 def _highest_revisions(table: pl.DataFrame) -> pl.DataFrame:

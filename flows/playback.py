@@ -23,6 +23,8 @@ from thinwire.recordings.recording import Recording
 LONGEST_PAUSE_TICKS = 250
 """At a set speed, a longer gap in the recording is not waited out. Its times stay as they are."""
 _ENDED = 2**62
+_SMALL_ROWS = 2048
+"""Sites with fewer rows share a batch, and with it the fixed costs of every later step."""
 
 
 def channels_in(recording: Recording, parts: Iterable[Part]) -> list[Channel]:
@@ -136,9 +138,16 @@ class _AtOnce(StatefulSourcePartition[Recorded, Any]):
         self._until = until
 
     def next_batch(self) -> list[Recorded]:
-        piece = next(self._pieces)
-        self._until[piece.readings.site] = _ENDED if piece.last else piece.until
-        return [piece]
+        batch, rows = [], 0
+        for piece in self._pieces:
+            self._until[piece.readings.site] = _ENDED if piece.last else piece.until
+            batch.append(piece)
+            rows += len(piece.readings.times_ns)
+            if not piece.last or rows >= _SMALL_ROWS:
+                break
+        if not batch:
+            raise StopIteration
+        return batch
 
     def snapshot(self) -> Any:
         return {"until": self._until.copy()}

@@ -19,6 +19,7 @@ from thinwire.bundle.recording_spec import RecordingSpec
 from thinwire.edge.recorder import Recorder
 from thinwire.edge.tally import Tally
 from thinwire.factoring.refresh import refresh
+from thinwire.factoring.table import feature_table
 from thinwire.factoring.train import train
 from thinwire.flows.device import run_edge
 from thinwire.flows.replay import replay
@@ -60,6 +61,13 @@ def test_the_folders_of_several_devices_replay_as_the_original(tmp_path):
     expected = replay(bundle, rows).predictions
     assert replay(bundle, [tmp_path / it for it in sensors.DEVICES]).predictions.equals(expected)
     assert replay(bundle, tmp_path).predictions.equals(expected)
+
+
+def test_the_folders_give_the_features_of_the_original(tmp_path):
+    bundle, rows = sensors.bundle(), sensors.rows()
+    record(tmp_path, bundle, rows)
+    kept, original = (feature_table(bundle.pipeline, it) for it in (tmp_path, rows))
+    np.testing.assert_equal((kept.ticks, kept.values), (original.ticks, original.values))
 
 
 def test_refresh_takes_the_folders_with_targets_from_a_file_beside_them(tmp_path):

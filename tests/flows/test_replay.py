@@ -104,6 +104,15 @@ def test_send_on_change_gives_the_same_predictions_from_fewer_frames():
     assert changes.summary["frames"] < always.summary["frames"] / 20
 
 
+def test_many_small_sites_keep_their_own_predictions_and_targets():
+    rows = sensors.rows(sites=80, ticks=30)
+    done, expected = replay(sensors.bundle(), rows), sensors.expected(rows)
+    assert done.predictions["site"].equals(rows["site"])
+    np.testing.assert_allclose(done.predictions["prediction"], expected, rtol=1e-5)
+    error = np.sqrt(np.mean((expected - rows["load"].to_numpy()) ** 2))
+    assert done.summary["score"]["value"] == pytest.approx(error)
+
+
 def test_the_score_is_that_of_the_predictions_against_the_target():
     score = replay(sensors.bundle(), ROWS.sample(fraction=1, shuffle=True, seed=0)).summary["score"]
     errors = sensors.expected(ROWS) - ROWS["load"].to_numpy()

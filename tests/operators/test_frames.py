@@ -18,6 +18,7 @@ from thinwire.operators.frames import (
     mixed_radix_bytes,
     peek,
 )
+from thinwire.operators.header import Peeker, pack_evidence, seal
 from thinwire.operators.tables import learn_tables
 
 SEED = 0xC0FFEE
@@ -107,6 +108,35 @@ def test_a_block_is_cut_into_the_frames_of_its_pieces(floats, compiled):
     pieces = [run_of(partials[:, a:b], TODAY + a) for a, b in pairwise(bounds.tolist())]
     assert frames.pack_block(run_of(partials), bounds, compiled=compiled) == frames.pack(pieces)
     assert frames.pack_block(run_of(partials[:, :0]), np.array([0])) == frames.pack([]) == []
+
+
+@pytest.mark.parametrize("floats", [False, True])
+def test_cuts_coded_together_give_the_frames_of_each_alone(floats):
+    frames = float_format([0, 0]) if floats else coded_format([4, 9])
+    still = np.ones((2, 7), frames.silence.dtype)
+    moving = wander(np.random.default_rng(1), [4, 9], 7).astype(still.dtype)
+    cuts = [
+        (Run(start, start + 7, partials, evidence), np.array([0, 3, 7]))
+        for start, partials, evidence in [
+            (-9, still, PRESENT),
+            (60, still, PRESENT),
+            (67, still, b"\2"),
+            (TODAY, moving, PRESENT),
+        ]
+    ]
+    assert frames.pack_cuts(cuts) == [it for cut in cuts for it in frames.pack_block(*cut)]
+
+
+def test_remembered_headers_are_those_read_afresh():
+    rng = np.random.default_rng(0)
+    payloads = [
+        seal(SEED, start, ticks, 0, repeats, evidence, rng.bytes(rng.integers(4)))
+        for start in (-65, 0, 63, 64, TODAY, TODAY + 1)
+        for ticks, repeats in ((1, 0), (200, 0), (200, 130))
+        for evidence in (b"", pack_evidence(b"\2\3"))
+    ]
+    mixed = [payloads[it] for it in rng.integers(len(payloads), size=2000)]
+    assert list(Peeker().headers(mixed)) == list(map(peek, mixed))
 
 
 def test_floats_keep_every_bit_and_leave_out_silent_devices():
