@@ -123,10 +123,11 @@ class Host:
                 values[row] = recode(values[row], channel, own)
                 readings = replace(readings, values=values)
         for name in self._readers:
-            device = self._device(site, name, now)
-            self._send_own(site, name, device.read(readings, recorded.until))
+            cuts = self._device(site, name, now).read(readings, recorded.until)
             if recorded.last:
-                self._finish(site, name, now)
+                self._finish(site, name, now, cuts)
+            else:
+                self._send_own(site, name, cuts)
 
     def hear(self, site: str, time_ns: int, values: Mapping[str, float | None], now: Now) -> None:
         """Take a live reading, of the channels of any of the devices."""
@@ -292,10 +293,10 @@ class Host:
                 device.restore(state, now)
         return device
 
-    def _finish(self, site: str, name: str, now: Now) -> None:
+    def _finish(self, site: str, name: str, now: Now, unsent: Sequence[Cut] = ()) -> None:
         device = self._device(site, name, now)
         self._heard.discard((site, name))
-        self._send_own(site, name, device.finish(now))
+        self._send_own(site, name, [*unsent, *device.finish(now)])
         self._notice(site, name, device.never_arrived(None), now)
         self._ended.add((site, name))
 
