@@ -64,6 +64,7 @@ class TraceDesk:
         )
         self._rows_a_spell = -(-len(self._trace.seconds) // MOST_SPELLS)
         self._firsts: dict[str, int] = {}
+        self.offloaded = 0
         self._spells: dict[int, Counter[str]] = {}
 
     def signals(self, site: str, ticks: Ints) -> Signals:
@@ -76,6 +77,7 @@ class TraceDesk:
             return
         seconds = self._seconds(answered.joined[0].site, answered.ticks)
         world, offloaded = self._trace.at(seconds), answered.offloaded
+        self.offloaded += int(offloaded.sum())
         deeper = np.asarray(answered.outcome.places == Place.DEEP)
         sizes = self._exits.policy.offload_bytes, self._pipeline.hop_ns / 1e9
         spent = self._pipeline.offload.costs.spend(deeper, offloaded, world, *sizes)

@@ -7,7 +7,8 @@ from thinwire.bundle.bundle import Bundle, Node
 from thinwire.edge.host import Frames
 from thinwire.edge.notices import is_notice
 from thinwire.edge.receipts import FULL, receipt_bytes
-from thinwire.edge.topics import RECEIPTS, Topics
+from thinwire.edge.replies import reply_bytes
+from thinwire.edge.topics import RECEIPTS, REPLIES, Topics
 from thinwire.operators.frames import mixed_radix_bytes
 from thinwire.operators.header import Peeker
 from thinwire.operators.wire import Traffic, publish_bytes
@@ -44,6 +45,8 @@ class Links:
         self._topics = Topics(bundle.pipeline.name)
         self._peeker = Peeker()
         self._links: dict[tuple[str, str | None], _Link] = {}
+        self.replies = 0
+        """How many the cloud sent back to a node that offloads."""
 
     def count(self, frames: Frames) -> None:
         link = self._links.setdefault((frames.node, frames.to), _Link())
@@ -83,6 +86,8 @@ class Links:
         parts = [self._bundle.parts[device] for device in node.devices]
         float32_bytes = 4 * sum(len(part.features) for part in parts) * link.ticks
         ours = self._traffic(link, link.frames, link.payload_bytes, link.receipts, link.pings)
+        back = self._replies(link, self.replies if to is None else 0)
+        tls_bytes = ours.wire_bytes(tls=True) + back.wire_bytes(tls=True)
         # Floats always change, so the baseline sends every frame even where we send on change.
         frames = max(link.frames, link.ticks // pipeline.frame_ticks)
         receipts = link.receipts
@@ -99,12 +104,17 @@ class Links:
             "ticks": link.ticks,
             "body_bytes": link.payload_bytes - link.header_bytes,
             "payload_bytes": link.payload_bytes,
-            "wire_bytes": ours.wire_bytes(tls=False),
+            "wire_bytes": ours.wire_bytes(tls=False) + back.wire_bytes(tls=False),
             "float32_bytes": float32_bytes,
             "float32_wire_bytes": floats.wire_bytes(tls=False),
             "mixed_radix_bytes": _mixed_radix(node) * link.ticks,
-            "megabytes_a_month": ours.wire_bytes(tls=True) / seconds * MONTH_S / 1e6,
+            "megabytes_a_month": tls_bytes / seconds * MONTH_S / 1e6,
         }
+
+    def _replies(self, link: _Link, count: int) -> Traffic:
+        size = reply_bytes(len(self._bundle.cloud.output.classes or ()))
+        packet = publish_bytes(link.topic_bytes // link.frames + len(REPLIES), size)
+        return Traffic(0, 0, count, packet, 0)
 
     @staticmethod
     def _traffic(

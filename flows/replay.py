@@ -110,6 +110,7 @@ def replay(
             raise refusals[0]
         for cause, count in recording.statistics().set_aside.items():
             tally.aside[cause, "recording"] += count
+        links.replies = desk.offloaded
         done = _conclude(finals, writer, links, tally, began_s)
     done.summary["drift"] = judge_links(bundle, done.summary["links"])
     done.summary.update(desk.summary())

@@ -37,7 +37,7 @@ def learnt(kind="mlp"):
     """`mlp` is on a gateway, and `conv` on a lone device."""
     if kind == "mlp":
         return train(pipeline(STAR), sensors.rows(), model="mlp", exits=True, **TINY)
-    compressed = {"int8": True, "prune": 0.3, "look_back": 8, "k": 3}
+    compressed = {"int8": True, "look_back": 8, "k": 3}
     return train(pipeline(offload="learnt"), sensors.rows(), model="conv", **TINY, **compressed)
 
 

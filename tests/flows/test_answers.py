@@ -97,7 +97,8 @@ def test_trees_without_numba_give_the_same_bits(name):
     head = in_cloud(name).cloud.head
     alphabets = in_cloud(name).inputs[0].alphabets
     codes = np.random.default_rng(0).integers(alphabets[:, None], size=(len(alphabets), 300))
-    for some in (codes.astype(np.uint16), codes[:, :1].astype(np.uint16)):
+    codes = codes.astype(in_cloud(name).inputs[0].silence.dtype)
+    for some in (codes, codes[:, :1]):
         assert np.array_equal(PlainTrees(head).scores(some), head.scores(some))
 
 
