@@ -24,6 +24,8 @@ THRESHOLD_BUDGETS = (8, 32)
 """The mean number of thresholds a feature, in the order tried."""
 MAX_ROUNDS = 400
 PATIENCE_ROUNDS = 10
+_THREADS_FROM_VALUES = 500_000
+"""With fewer, threads mostly wait for each other, and far longer if any core is busy."""
 _EDGE = float(np.finfo(np.float32).max)
 
 
@@ -48,6 +50,7 @@ class Boosting:
         self._validation = examples(task, task.validation)
         table = task.training
         self._types = ["c" if name in table.categories else "q" for name in table.values]
+        self._threads = 1 if self._training.values.size < _THREADS_FROM_VALUES else 0
 
     def frugal(self) -> xgboost.Booster:
         """Return the model with the fewest thresholds that is about as good as a free one."""
@@ -101,7 +104,7 @@ class Boosting:
 
     def _settings(self) -> dict[str, Any]:
         classes = self._task.classes
-        shared: dict[str, Any] = {"max_depth": 6, "seed": self._task.seed}
+        shared: dict[str, Any] = {"max_depth": 6, "seed": self._task.seed, "nthread": self._threads}
         if classes is None:
             return shared | {"objective": "reg:squarederror", "eta": 0.1, "min_child_weight": 10}
         # A tree that lacks some features learns to do without them, as when a device is silent.
@@ -118,7 +121,12 @@ class Boosting:
                 known, own.searchsorted(values[:, column], "right"), np.nan
             )
         return xgboost.QuantileDMatrix(
-            values, rows.answers, feature_types=self._types, enable_categorical=True, ref=like
+            values,
+            rows.answers,
+            feature_types=self._types,
+            enable_categorical=True,
+            ref=like,
+            nthread=self._threads,
         )
 
     def _errors(self, predicted: NDArray[Any]) -> NDArray[np.float64]:
