@@ -3,7 +3,6 @@
 A ratio is to the CPU time of a script in which the model's own library loads it and predicts.
 """
 
-import json
 import pickle
 import sys
 import tempfile
@@ -92,7 +91,7 @@ def pipeline_of(case: Case, devices: list[str]) -> str:
     for index, name in enumerate(devices):
         lines += [f"[devices.{name}]", f'channels = ["{name}_*"]']
         if 0 < case.gateways <= index:
-            lines.append(f"parent = {json.dumps(devices[index % case.gateways])}")
+            lines.append(f'parent = "{devices[index % case.gateways]}"')
     return "\n".join(lines)
 
 
@@ -128,8 +127,17 @@ def prepare(case: Case, folder: Path) -> dict[str, Command]:
         "init": [THINWIRE, "init", data, "--target", "load", "-o", folder / "draft.toml"],
         "features": [THINWIRE, "features", pipeline, data, "-o", output],
         "train": [THINWIRE, "train", pipeline, data, "-o", folder / "trained.tw"],
-        "split": [THINWIRE, "split", pipeline, model, "--data", data, "-o", bundle]
-        + ["--allow-pickle"] * case.forest,
+        "split": [
+            THINWIRE,
+            "split",
+            pipeline,
+            model,
+            "--data",
+            data,
+            "-o",
+            bundle,
+            "--allow-pickle",
+        ],
         "inspect": [THINWIRE, "inspect", bundle],
         "replay": replay,
         "dry-run": [THINWIRE, "edge", bundle, "--node", "a", "--source", data, "--dry-run"],
