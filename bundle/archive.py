@@ -87,10 +87,19 @@ def pack(members: Mapping[str, Any]) -> bytes:
     return _PREFIX.pack(MAGIC, VERSION, hashlib.sha256(content).digest()) + content
 
 
+def check_replaceable(path: Path) -> None:
+    """Refuse to put a bundle in the place of a recording, a model or any other kind of file."""
+    if path.is_file():
+        with path.open("rb") as file:
+            if not MAGIC.startswith(file.read(len(MAGIC))):
+                raise UserError(f"{path} exists and is no bundle. Give the bundle another name.")
+
+
 def write_file(path: Path, content: bytes) -> None:
-    """Replace `path` only once the new file is whole."""
+    """Replace `path` only once the new file is whole, and only if it is a bundle too."""
     unfinished = path.with_name(f".{path.name}.part")
     try:
+        check_replaceable(path)
         unfinished.write_bytes(content)
         unfinished.replace(path)
     except OSError as error:

@@ -1,7 +1,7 @@
 """The frames that a node has made and that nobody has yet confirmed."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from itertools import islice
 from typing import NamedTuple
@@ -57,6 +57,7 @@ class Outbox:
         self._unsaved_of: dict[str, dict[int, Frame]] = {}
         self._unsaved_bytes = 0
         self._removed: set[int] = set()
+        self.on_drop: Callable[[Frame], None] = lambda frame: None
         self._dropped_to = 0
         self._saved_to = self._newest
 
@@ -152,4 +153,5 @@ class Outbox:
 
     def _drop(self, frame: Frame, cause: str, detail: str) -> None:
         self.remove(frame)
+        self.on_drop(frame)
         self._tally.set_aside(cause, frame.topic, detail)

@@ -66,7 +66,7 @@ class Uplink:
 
         Messages on the filters in `also` are put in `inbox`.
         """
-        self._outbox = outbox
+        self._outbox, outbox.on_drop = outbox, self._forget
         self._tally = tally
         self._patience_s = 2 * receipts_s + 2
         self._window = min(max(2 * _LINK_WINDOW, 2 * len(links)), MAX_WINDOW)
@@ -176,6 +176,12 @@ class Uplink:
         self._places -= flight.places
         self._turns[link.topic] = None
         return flight
+
+    def _forget(self, frame: Frame) -> None:
+        """Stop waiting for a frame that the outbox has dropped."""
+        link, identity = self._links.get(frame.topic), frame_id(frame.payload)
+        if link and identity in link.flights:
+            link.sent_to = min(link.sent_to, min(self._land(link, identity).frames).number - 1)
 
     def _confirm(self, topic: str, receipt: bytes, now_s: float) -> None:
         try:

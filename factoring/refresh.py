@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from thinwire.bundle import archive
+from thinwire.bundle.archive import check_replaceable
 from thinwire.bundle.bundle import Bundle, BundleLike, load_bundle
 from thinwire.factoring.answering import answer_bytes
 from thinwire.factoring.holdout import hold_out
@@ -67,7 +68,8 @@ def refresh(
     """
     current = load_bundle(bundle)
     kind, settings = _recipe(current)
-    path = None if output is None else _checked(Path(output), bundle, teacher)
+    saved = f"{bundle}.teacher" if isinstance(bundle, str | PathLike) else None
+    path = None if output is None else _checked(Path(output), bundle, teacher, saved)
     teacher = _saved_teacher(current, bundle) if teacher is None else _opened(teacher)
     known = teacher if isinstance(teacher, Bundle) else None
     tables = tables_like(current, known, [recordings] if data is None else [recordings, data])
@@ -255,6 +257,7 @@ def _recipe(bundle: Bundle) -> tuple[str, dict[str, Any]]:
 
 
 def _checked(output: Path, *inputs: object) -> Path:
+    check_replaceable(output)
     if not output.parent.is_dir():
         raise UserError(f"{output}: there is no folder {output.parent}. Create it first.")
     if any(

@@ -8,11 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from thinwire.bundle.bundle import Bundle
+from thinwire.factoring.answering import exit_inputs
 from thinwire.factoring.neural.teacher import soft_labels
 from thinwire.factoring.table import FeatureTable
 from thinwire.factoring.training_scores import score
 from thinwire.factoring.training_task import Task
 from thinwire.operators.errors import UserError
+from thinwire.operators.offload import Signals
 from thinwire.operators.output import Label
 
 LEAST_ROWS = 30
@@ -44,6 +46,15 @@ def answers_of(model: Bundle, table: FeatureTable, classes: Sequence[Label] | No
     return soft[:, 0] if classes is None else soft.argmax(axis=1)
 
 
+def _as_deployed(model: Bundle, task: Task) -> NDArray[Any]:
+    """Return the answers for the test rows, a node's exits giving those that it would keep."""
+    answers = answers_of(model, task.test, task.classes)
+    if model.answering is None or (exits := model.answering.exits) is None:
+        return answers
+    own, offloaded = exits.decide(exit_inputs(model.inputs[0], task.test), Signals())
+    return np.where(offloaded, answers, own.prediction)
+
+
 def compare(
     task: Task,
     models: tuple[Bundle, Bundle],
@@ -53,7 +64,7 @@ def compare(
 ) -> list[Check]:
     """Score the current and the refreshed model on the test rows, of which some are `measured`."""
     wanted = task.answers(task.test)
-    given = [answers_of(model, task.test, task.classes) for model in models]
+    given = [_as_deployed(model, task) for model in models]
     scale = 1.0 if task.classes else float(task.answers(task.training).std())
     checks = []
     for name, own, allowed in (("new", is_new, 0.0), ("old", ~is_new, max_forgetting * scale)):

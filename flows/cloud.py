@@ -83,7 +83,9 @@ def run_cloud(
         cluster.ensure_topic(topics.kafka_predictions, partitions=partitions)
         cluster.ensure_topic(topics.kafka_dead_letters, partitions=1)
         extent = extent_of(cluster, topics.kafka_frames)
-        return FrameSource(cluster, topics.kafka_frames, extent, tally, stop)
+        return FrameSource(
+            cluster, topics.kafka_frames, extent, tally, stop, pipeline=bundle.pipeline
+        )
 
     with suppress(Stopped), ExitStack() as stack:
         stack.enter_context(monitor("cloud", tally, metrics))

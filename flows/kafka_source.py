@@ -7,6 +7,7 @@ from typing import Any
 
 from bytewax.inputs import FixedPartitionedSource, StatefulSourcePartition
 
+from thinwire.bundle.pipeline import Pipeline
 from thinwire.edge.tally import Tally
 from thinwire.flows.kafka_client import KafkaCluster
 from thinwire.flows.kafka_reader import Extent, KafkaReader
@@ -18,6 +19,8 @@ PULSE_S = 0.2
 ROUND_S = 0.02
 _AT_ONCE = datetime.fromtimestamp(0, UTC)
 BATCH_BYTES = 256 << 10
+_BATCH_TICKS = 250_000
+_SMALLEST_FRAME_BYTES = 20
 
 
 Fetched = Delivery | DeadLetter | Pulse
@@ -58,6 +61,7 @@ class FrameSource(FixedPartitionedSource[Fetched, Any]):
         stop: threading.Event,
         *,
         bounded: bool = False,
+        pipeline: Pipeline | None = None,
     ) -> None:
         self._cluster = cluster
         self._topic = topic
@@ -65,6 +69,9 @@ class FrameSource(FixedPartitionedSource[Fetched, Any]):
         self._tally = tally
         self.stop = stop
         self.bounded = bounded
+        # Sensors that stand still make frames of many ticks and few bytes.
+        ticks = pipeline.quiet_ns // pipeline.hop_ns if pipeline else 1
+        self.batch_bytes = min(_BATCH_TICKS // ticks * _SMALLEST_FRAME_BYTES, BATCH_BYTES)
         self.rounds = _Rounds()
         self._offsets: dict[int, int] = {}
         self._reader: KafkaReader | None = None
@@ -123,8 +130,8 @@ class _Partition(StatefulSourcePartition[Fetched, Any]):
             self._offsets[number] = end
             reader.take(number, BATCH_BYTES)
             return []
-        records = reader.take(number, BATCH_BYTES)
-        if sum(len(record.value or b"") for record in records) >= BATCH_BYTES // 4:
+        records = reader.take(number, source.batch_bytes)
+        if sum(len(record.value or b"") for record in records) >= source.batch_bytes // 4:
             source.rounds.hurry()
         if records:
             self._offsets[number] = records[-1].offset + 1

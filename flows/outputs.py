@@ -24,6 +24,7 @@ from thinwire.recordings.writer import write_text
 
 MAX_UNSENT_MESSAGES = 100_000
 _TAIL_BYTES = 1 << 20
+_CSV_START, _JSON_START = b"site,time,prediction,", b'{"site":'
 
 
 class Outputs:
@@ -125,6 +126,12 @@ class GrowingFile:
             self._file = path.open("a+b")
         except OSError as error:
             raise UserError(f"{path}: {error.strerror}.") from error
+        self._file.seek(0)
+        first = _CSV_START if self._suffix == ".csv" else _JSON_START
+        if not first.startswith(self._file.read(len(first))):
+            self._file.close()
+            raise UserError(f"{path} exists and holds no predictions. Give them another name.")
+        self._file.seek(0, os.SEEK_END)
         # A kill may have cut the last line short. Recovery writes it again.
         start = self._file.seek(max(self._file.tell() - _TAIL_BYTES, 0))
         self._file.truncate(start + self._file.read().rfind(b"\n") + 1)

@@ -97,7 +97,7 @@ def through_brokers(
             return Delivery(sites[item.site], item.frames)
         return None
 
-    return op.filter_map("ours", _read(cluster, topics, extent, tally), ours)
+    return op.filter_map("ours", _read(bundle, cluster, topics, extent, tally), ours)
 
 
 def stored_frames(
@@ -138,7 +138,7 @@ def stored_frames(
                     links.count(Frames(item.site, node, None, [frame]))
         return item._replace(frames=kept)
 
-    return op.map("wanted", _read(cluster, topics, extent, tally), wanted), times_ns
+    return op.map("wanted", _read(bundle, cluster, topics, extent, tally), wanted), times_ns
 
 
 def require_connected(connection: MqttConnection) -> None:
@@ -148,9 +148,13 @@ def require_connected(connection: MqttConnection) -> None:
         raise UserError(f"{connection.trouble}{advice}")
 
 
-def _read(cluster: KafkaCluster, topics: Topics, extent: Extent, tally: Tally) -> Stream[Any]:
+def _read(
+    bundle: Bundle, cluster: KafkaCluster, topics: Topics, extent: Extent, tally: Tally
+) -> Stream[Any]:
     stop = threading.Event()
-    source = FrameSource(cluster, topics.kafka_frames, extent, tally, stop, bounded=True)
+    source = FrameSource(
+        cluster, topics.kafka_frames, extent, tally, stop, bounded=True, pipeline=bundle.pipeline
+    )
     return op.input("frames", Dataflow("from_kafka"), source)
 
 

@@ -38,6 +38,11 @@ class Tape:
         self, bundle: Bundle, features: Mapping[str, Floats], frame_ticks: int | None = None
     ) -> None:
         pipeline = bundle.pipeline
+        if bundle.answering:
+            raise UserError(
+                f"{pipeline.origin}: its top node answers, and a load test plays only partials. "
+                'Test the same model with offload = "always", which costs the cloud more.'
+            )
         most_ticks = min(node.frames.max_ticks for node in bundle.inputs)
         self.bundle = bundle
         self.nodes = [node.name for node in bundle.inputs]

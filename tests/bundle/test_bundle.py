@@ -36,6 +36,13 @@ def test_a_cut_or_altered_bundle_is_refused_by_name(saved, tmp_path):
                 load_bundle(path)
 
 
+def test_a_bundle_does_not_replace_another_kind_of_file(tmp_path):
+    (path := tmp_path / "rows.csv").write_text("time,a\n")
+    with pytest.raises(UserError, match="exists and is no bundle"):
+        sensors.bundle().save(path)
+    assert path.read_text() == "time,a\n"
+
+
 def test_a_node_s_fingerprint_changes_with_its_encoder_and_not_with_timing():
     def fingerprint(**settings):
         return sensors.bundle(**settings).node("a").fingerprint

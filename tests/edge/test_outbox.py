@@ -121,6 +121,15 @@ def test_a_link_without_receipts_does_not_hold_up_the_backlog_of_another(ends):
     ends.pump_until(lambda: f"{ends.topic}x" in ends.tally.problems.get("uplink", ""), later_s=999)
 
 
+def test_frames_dropped_on_their_way_strand_no_others(ends):
+    ends.add(range(1000, 1300))
+    ends.open(ends.outbox.size).connect().pump_until(lambda: len(ends.received) == 256)
+    ends.uplink.send(ends.add(range(1300, 1500)), time.monotonic())
+    ends.pump_until(lambda: ends.confirm(ends.received) or not ends.outbox.frames)
+    assert {b"frame %d" % number for number in range(1200, 1500)} <= set(ends.received)
+    assert ends.outbox.after(None, 0, 1) == []
+
+
 def test_open_ticks_expire_from_the_shelf_and_are_counted():
     with closing(Store()) as store:
         shelf, tally = DiskShelf(store, "scope"), Tally()

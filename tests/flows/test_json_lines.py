@@ -12,10 +12,19 @@ from thinwire.factoring.split import split
 from thinwire.flows.catalogue import Catalogue
 from thinwire.flows.joining import Ready
 from thinwire.flows.json_lines import json_lines
+from thinwire.flows.outputs import GrowingFile
 from thinwire.flows.predictions import predict, to_table
 from thinwire.operators.blocks import Run
+from thinwire.operators.errors import UserError
 from thinwire.operators.join import Joined
 from thinwire.recordings.writer import write_text
+
+
+def test_a_file_that_holds_something_else_is_not_added_to(tmp_path):
+    (path := tmp_path / "rows.csv").write_text("a,b\n1,2")
+    with pytest.raises(UserError, match="holds no predictions"):
+        GrowingFile(path)
+    assert path.read_text() == "a,b\n1,2"
 
 
 def classifier(model):
