@@ -77,7 +77,7 @@ def _preview(summary: dict[str, Any]) -> str:
     lines = ["", table(["channel", *(it.replace("_", " ") for it in fields)], rows)]
     for it in summary["unplaced"]:
         hint = f' Did you mean "{it["nearest"]}"?' if it["nearest"] else ""
-        lines.append(f"{it['name']!r} came {it['count']} times and is no channel.{hint}")
+        lines.append(f"{it['name']!r} is no channel (count {it['count']:,}).{hint}")
     lines += [
         f"Set aside {it['count']} ({it['cause']}): {it['example']!r}" for it in summary["set_aside"]
     ]
