@@ -69,9 +69,10 @@ def measure_bytes(bundle: Bundle, table: FeatureTable) -> dict[str, Any]:
     frame_ticks = min(pipeline.frame_ticks, *(node.frames.max_ticks for node in senders))
     rows, bounds = _sample_frames(table, frame_ticks)
     sent, framed = Sent(bundle, table, rows), replace(table, values={}).take(rows)
+    compiled = sum(it.size for it in sent.by_node.values()) > _COMPILE_FROM_CODES
     nodes: dict[str, dict[str, Any]] = {
         node.name: {"parent": pipeline.devices[node.name].parent}
-        | _link(node, sent.by_node[node.name], framed, bounds)
+        | _link(node, sent.by_node[node.name], framed, bounds, compiled)
         for node in senders
     }
     links = [nodes[node.name]["bytes"] for node in bundle.inputs]
@@ -139,7 +140,9 @@ def _sample_frames(table: FeatureTable, frame_ticks: int) -> tuple[Ints, Ints]:
     return np.arange(bounds[-1]) + (firsts[chosen] - bounds[:-1]).repeat(lengths), bounds
 
 
-def _link(node: Node, partials: Partials, framed: FeatureTable, bounds: Ints) -> dict[str, Any]:
+def _link(
+    node: Node, partials: Partials, framed: FeatureTable, bounds: Ints, compiled: bool
+) -> dict[str, Any]:
     count = len(framed)
     heard = [np.logical_or.reduceat(framed.present[name], bounds[:-1]) for name in node.devices]
     evidence = np.where(heard, Evidence.PRESENT, Evidence.ABSENT).astype(np.uint8).T
@@ -153,7 +156,7 @@ def _link(node: Node, partials: Partials, framed: FeatureTable, bounds: Ints) ->
             strict=True,
         )
     ]
-    frames = node.frames.pack(runs, compiled=partials.size > _COMPILE_FROM_CODES)
+    frames = node.frames.pack(runs, compiled=compiled)
     payload = sum(map(len, frames))
     body = payload - sum(peek(frame).header_bytes for frame in frames)
 

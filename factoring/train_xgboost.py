@@ -24,7 +24,7 @@ THRESHOLD_BUDGETS = (8, 32)
 """The mean number of thresholds a feature, in the order tried."""
 MAX_ROUNDS = 400
 PATIENCE_ROUNDS = 10
-_THREADS_FROM_VALUES = 500_000
+_THREADS_FROM_VALUES = 2_000_000
 """With fewer, threads mostly wait for each other, and far longer if any core is busy."""
 _EDGE = float(np.finfo(np.float32).max)
 
