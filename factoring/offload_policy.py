@@ -147,7 +147,7 @@ def learn_policy(bundle: Bundle, policy: Policy, rows: Judged, seed: int) -> Pol
 
     def fitted(confidence: Floats, gain: Floats, cost: Floats, allowed: Any) -> Floats:
         # Apart, the noise in a few wrong answers cannot drown costs that are far smaller.
-        parts = (policy.gains(confidence, sensed), gain), (policy.costs(confidence, sensed), -cost)
+        parts = (policy.gains(confidence), gain), (policy.costs(confidence, sensed), -cost)
         return np.concatenate([np.linalg.lstsq(x.T[allowed], y[allowed])[0] for x, y in parts])
 
     reachable = sensed.answer_s(policy.offload_bytes) < policy.timeout_s

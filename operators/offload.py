@@ -18,6 +18,8 @@ Level: TypeAlias = Any
 """One number, or one for each tick."""
 
 LEAST_BATTERY = 0.1
+_DOUBT_KNOTS = np.array([0, 0.15, 0.35])
+"""Slight doubt is seldom put right by going on, so the gain may bend at these."""
 
 
 class Signals(NamedTuple):
@@ -54,10 +56,9 @@ class Policy:
     """What an offloaded tick and its answer put on the link."""
     timeout_s: float
 
-    def gains(self, confidence: Floats, signals: Signals) -> Floats:
+    def gains(self, confidence: Floats) -> Floats:
         """The terms that predict a better answer. None is left when there is no doubt."""
-        doubt = 1 - confidence
-        return np.stack([doubt, doubt**2, doubt * self._wait_s(signals) / self.timeout_s])
+        return np.asarray(np.maximum(1 - confidence - _DOUBT_KNOTS[:, None], 0))
 
     def costs(self, confidence: Floats, signals: Signals) -> Floats:
         """The terms that predict latency and power."""
@@ -67,7 +68,7 @@ class Policy:
 
     def goes_on(self, stage: int, confidence: Floats, signals: Signals) -> Bools:
         """Whether to go past the shallow exit, for stage 0, or past the deep one."""
-        terms = np.concatenate([self.gains(confidence, signals), self.costs(confidence, signals)])
+        terms = np.concatenate([self.gains(confidence), self.costs(confidence, signals)])
         pays = (self.weights[stage, :, None] * terms).cumsum(axis=0)[-1] > 0
         return np.asarray(pays & (self._wait_s(signals) < self.timeout_s) if stage else pays)
 
