@@ -2,9 +2,11 @@
 
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from os import PathLike
+from queue import SimpleQueue
 from typing import IO, Any, TypeAlias
 
 import orjson
@@ -28,7 +30,8 @@ def open_sink(target: SinkLike, prefix: str) -> Iterator[Sink | None]:
     if target is None or callable(target):
         yield target
     elif target == "-":
-        yield _writing(sys.stdout.buffer)
+        with _writing(sys.stdout.buffer) as write:
+            yield write
     elif isinstance(target, str) and "://" in target:
         with _publishing(target, prefix) as publish:
             yield publish
@@ -43,15 +46,39 @@ def open_sink(target: SinkLike, prefix: str) -> Iterator[Sink | None]:
                 file.fileno(), 1, size - 1
             ) != b"\n":
                 file.write(b"\n")
-            yield _writing(file)
+            with _writing(file) as write:
+                yield write
 
 
-def _writing(file: IO[bytes]) -> Sink:
+@contextmanager
+def _writing(file: IO[bytes]) -> Iterator[Sink]:
+    """Write on a thread, so that a reader who stalls holds up no reading and no frame."""
+    waiting: SimpleQueue[bytes] = SimpleQueue()
+    failures: list[OSError] = []
+
+    def drain() -> None:
+        while text := waiting.get():
+            try:
+                # Past any buffer, whose lock a stalled thread would hold at exit.
+                while text:
+                    text = text[os.write(file.fileno(), text) :]
+            except OSError as error:
+                failures.append(error)
+
     def write(line: Line) -> None:
-        file.write(orjson.dumps(line, option=_SPELLING | orjson.OPT_APPEND_NEWLINE))
-        file.flush()
+        if waiting.qsize() >= _MAX_UNSENT:
+            raise BlockingIOError("its reader is not keeping up")
+        waiting.put(orjson.dumps(line, option=_SPELLING | orjson.OPT_APPEND_NEWLINE))
+        if failures:
+            raise failures.pop()
 
-    return write
+    thread = threading.Thread(target=drain, name="thinwire-answers", daemon=True)
+    thread.start()
+    try:
+        yield write
+    finally:
+        waiting.put(b"")
+        thread.join(_CONNECT_S)
 
 
 @contextmanager
