@@ -66,9 +66,13 @@ class _Paths:
     def __init__(self, coded: CodedForest) -> None:
         forest = coded.forest
         self._coded = coded
-        self._parent = np.full(len(forest.left), -1)
+        parents = np.full(len(forest.left), -1)
         for children in (forest.left, forest.right):
-            self._parent[children[children >= 0]] = np.flatnonzero(children >= 0)
+            parents[children[children >= 0]] = np.flatnonzero(children >= 0)
+        hits = np.where(coded.flipped, forest.right, forest.left)
+        # A memoryview gives plain integers, several times faster than an array gives its own.
+        arrays = (parents, hits, coded.inputs, coded.bounds, coded.low, coded.high)
+        self._views = [np.ascontiguousarray(array, np.int64).data for array in arrays]
         self._values = {}
         for i, coding in coded.codings.items():
             codes = np.concatenate([[0], coding.codes])
@@ -76,19 +80,17 @@ class _Paths:
 
     def lead_to(self, split: int, row: Floats) -> bool:
         """Change `row` so that it reaches a split. Return whether any row can."""
-        coded = self._coded
+        parents, hits, inputs, bounds, low, high = self._views
         allowed: dict[int, int] = {}
-        while (parent := int(self._parent[split])) >= 0:
-            inside = 0
-            for k in range(coded.bounds[parent], coded.bounds[parent + 1]):
-                inside |= (2 << int(coded.high[k])) - (1 << int(coded.low[k]))
-            hit = (coded.forest.left[parent] == split) != coded.flipped[parent]
-            i = int(coded.inputs[parent])
-            everything = (1 << len(self._values[i])) - 1
-            allowed[i] = allowed.get(i, everything) & (inside if hit else ~inside)
+        while (parent := parents[split]) >= 0:
+            inside, i = 0, inputs[parent]
+            for k in range(bounds[parent], bounds[parent + 1]):
+                inside |= (2 << high[k]) - (1 << low[k])
+            codes = allowed[i] if i in allowed else (1 << len(self._values[i])) - 1
+            allowed[i] = codes & inside if hits[parent] == split else codes ^ (codes & inside)
             split = parent
         for i, codes in allowed.items():
-            coding = coded.codings[i]
+            coding = self._coded.codings[i]
             own = 0 if np.isnan(row[i]) else int(coding.codes[coding.edges.searchsorted(row[i])])
             if codes and not codes >> own & 1:
                 row[i] = self._values[i][codes.bit_length() - 1]
