@@ -215,7 +215,7 @@ class Uplink:
             if not link.flights:
                 continue
             # On a slow network, one link's frames may only be waiting behind another's.
-            lenience = 1 + link.stalls + (self._confirmed_s > now_s - patience_s)
+            lenience = 1 + link.stalls // 4 + (self._confirmed_s > now_s - patience_s)
             stalled = now_s - link.progress_s > patience_s * min(lenience, 4)
             if stalled:
                 link.progress_s, link.stalls = now_s, link.stalls + 1
@@ -230,10 +230,10 @@ class Uplink:
                     break
                 link.sent_to = min(link.sent_to, min(self._land(link, identity).frames).number - 1)
                 self._tally.counts["frames_unconfirmed_in_time"] += 1
-        # The connection itself may be dead. Try a new one after 2, 4, 8... stalls with no receipt.
+        # The connection itself may be dead. Try a new one after 4, 8, 16... stalls with no receipt.
         if silences > self._silences and self._confirmed_s < now_s - patience_s:
             self._silences = silences
-            if silences > 1 and silences.bit_count() == 1:
+            if silences >= 4 and silences.bit_count() == 1:
                 self.connection.reconnect()
 
     def _report(self) -> None:

@@ -178,7 +178,10 @@ def test_a_device_prints_a_tree_models_answers_without_heavy_imports(site, tmp_p
     done = subprocess.run(
         [sys.executable, "-c", code, "edge", "b.tw", *options, "--answers", "-"],
         input="\n".join(map(json.dumps, sensors.messages(rows, ""))),
-        capture_output=True, text=True, cwd=tmp_path, timeout=60,
+        capture_output=True,
+        text=True,
+        cwd=tmp_path,
+        timeout=60,
     )
     assert done.returncode == 0, done.stderr
     printed = [json.loads(line)["prediction"] for line in done.stdout.splitlines()]
