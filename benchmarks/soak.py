@@ -34,7 +34,7 @@ def figures(minutes: float) -> list[Figure]:
             samples.append({name: live.resident_mb(job) for name, job in jobs.items()})
             print(*(f"{name} {size:.1f}" for name, size in samples[-1].items()), sep="  ")
         lacking = live.summary_of(jobs["cloud"])["predictions_with_missing"]
-    # The first fifth lets SQLite's page caches, 2 MB for each file, fill.
+    # The first fifth lets caches fill.
     early, late = samples[1], samples[-1]
     return [
         Figure("predictions that lacked the device", lacking, at_least=minutes * 1400 * len(SITES)),

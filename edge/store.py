@@ -55,6 +55,9 @@ class Store:
                     f"version {VERSION}. Upgrade thinwire."
                 )
             self.db.execute(f"PRAGMA journal_mode = {'WAL' if write_ahead else 'PERSIST'}")
+            if path:
+                # The system caches the file too, and a cloud has one of these for each shard.
+                self.db.execute("PRAGMA cache_size = -256")
             self.db.execute(f"PRAGMA synchronous = {'FULL' if path else 'OFF'}")
             self.db.executescript("BEGIN EXCLUSIVE; COMMIT;" if version else _SCHEMA)
         except (sqlite3.Error, OSError) as error:

@@ -46,7 +46,7 @@ def soon() -> datetime:
 def seldom_collecting() -> Iterator[None]:
     """Spare a loop that makes many short-lived tuples most of the cycle collector's passes."""
     before = gc.get_threshold()
-    gc.set_threshold(50_000, *before[1:])
+    gc.set_threshold(10_000, *before[1:])
     try:
         yield
     finally:
