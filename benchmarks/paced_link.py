@@ -22,8 +22,8 @@ from thinwire.operators.blocks import Evidence, Floats, Run
 from thinwire.operators.header import seal
 
 SITE = "1"
-LONGEST_S = 20.0
-"""A frame that takes longer counts as lost."""
+LONGEST_S = 30.0
+"""A frame that has not arrived so long after the start counts as lost."""
 _CONNECT_S = 10.0
 _LAST_ACK_S = 0.05
 _PRESENT = bytes([Evidence.PRESENT])

@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from typing import NamedTuple
 
@@ -192,15 +193,17 @@ def figures(grid: Grid) -> list[Figure]:
         return baseline.cell.batching == "one tick"
 
     spoilt = sum(score.run.spoilt for scores in grid.values() for score in scores.values())
+    latency, energy = "best latency saving", "best estimated energy saving"
+    dearer_cpu = partial(Score.joules, cpu_watts=10 * CPU_WATTS)
     return [
-        Figure("latency, best saving", best(Score.latency_s), "%", at_least=67),
-        Figure("  with one tick a frame", best(Score.latency_s, single), "%"),
-        Figure("  where float32 keeps up too", best(Score.latency_s, steady), "%"),
-        Figure("  there, with airtime as a floor", best(Score.floored_latency_s, steady), "%"),
-        Figure("estimated energy, best saving", best(Score.joules), "%", at_least=63),
-        Figure("  with one tick a frame", best(Score.joules, single), "%"),
-        Figure("  where float32 keeps up too", best(Score.joules, steady), "%"),
-        Figure("  with ten times the CPU's power", best(lambda it: it.joules(10 * CPU_WATTS)), "%"),
+        Figure(latency, best(Score.latency_s), "%", at_least=67),
+        Figure(f"{latency}, one tick a frame", best(Score.latency_s, single), "%"),
+        Figure(f"{latency}, both keeping up", best(Score.latency_s, steady), "%"),
+        Figure("the same, with airtime as a floor", best(Score.floored_latency_s, steady), "%"),
+        Figure(energy, best(Score.joules), "%", at_least=63),
+        Figure(f"{energy}, one tick a frame", best(Score.joules, single), "%"),
+        Figure(f"{energy}, both keeping up", best(Score.joules, steady), "%"),
+        Figure(f"{energy}, CPU at {10 * CPU_WATTS:g} W", best(dearer_cpu), "%"),
         Figure("frames lost or wrong", spoilt, at_most=0),
     ]
 
@@ -224,9 +227,7 @@ def main() -> None:
             }
             print(*cell, *grid[cell].values(), sep="  ", file=sys.stderr)
     if grid.keys() == set(product(*axes.values())):
-        summary = [
-            [own.name.strip(), f"{own.value:.0f}{own.unit}", own.target] for own in figures(grid)
-        ]
+        summary = [[own.name, f"{own.value:.0f}{own.unit}", own.target] for own in figures(grid)]
         summary_table = table(["over the grid", "measured", "target"], summary)
         publish("paper", "\n\n".join([summary_table, pictures(grid), tables(grid)]))
     else:
