@@ -18,7 +18,13 @@ WORSE = 3
 @click.argument("recordings", type=PATH, nargs=-1, required=True)
 @option("-o", "--output", type=PATH, required=True, help="The new bundle to write.")
 @option("--teacher", type=PATH, help="The model that labels.  [default: the bundle's own]")
-@option("--data", type=PATH, multiple=True, help="An old recording, not to be forgotten. Repeat.")
+@option(
+    "--data",
+    envvar="THINWIRE_OLD_DATA",
+    type=PATH,
+    multiple=True,
+    help="An old recording, not to be forgotten. Repeat.",
+)
 @option(
     "--max-forgetting",
     type=click.FloatRange(0),

@@ -27,7 +27,7 @@ from math import inf
 from typing import Any
 
 from thinwire.bundle.bundle import Bundle
-from thinwire.bundle.pipeline import PipelineLike, load_pipeline
+from thinwire.bundle.pipeline import PipelineLike
 from thinwire.factoring.report import measure_bytes
 from thinwire.factoring.train import prepare
 from thinwire.factoring.training_scores import predictions, score, training_report
@@ -66,12 +66,10 @@ def tune(
     goal = _goal(max_loss, max_bytes)
     if exits:
         raise UserError("--exits: tune does not search networks with early exits. Use train.")
-    if load_pipeline(pipeline).offload.node:
-        raise UserError(
-            "offload: a node that answers sends no partials to make smaller. Use train."
-        )
     holding = {"test": test, "holdout": holdout, "predict": predict, "seed": seed}
     train, task, recorded = prepare(pipeline, recordings, model, settings, **holding)
+    if task.training.pipeline.offload.node:
+        raise UserError("offload: a node that answers sends no partials to shrink. Use train.")
     counter = count()
 
     def advance(*_: object) -> None:

@@ -79,4 +79,4 @@ def test_a_file_of_answers_goes_on_after_a_torn_line(tmp_path):
     path.write_text('{"si')
     with open_sink(path, "THINWIRE_LOCAL_MQTT") as sink:
         sink({"site": "home"})
-        assert path.read_text() == '{"si\n{"site":"home"}\n'
+    assert path.read_text() == '{"si\n{"site":"home"}\n'
