@@ -6,9 +6,10 @@ import numpy as np
 import orjson
 
 from thinwire.bundle.bundle import Bundle
-from thinwire.flows.predictions import Predictions, account
+from thinwire.flows.predictions import Predictions
 from thinwire.operators.blocks import Ints
 from thinwire.operators.family import MADE_AT
+from thinwire.operators.revisions import account
 from thinwire.operators.weaving import weave
 
 _SPELLING = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NAIVE_UTC | orjson.OPT_UTC_Z

@@ -17,9 +17,10 @@ from thinwire.edge.topics import Topics
 from thinwire.flows.answers import replies
 from thinwire.flows.json_lines import json_lines
 from thinwire.flows.kafka_writer import MAX_RECORD_BYTES, KafkaWriter
-from thinwire.flows.predictions import Predictions, account, to_table
+from thinwire.flows.predictions import Predictions, to_table
 from thinwire.flows.records import DeadLetter
 from thinwire.operators.errors import UserError
+from thinwire.operators.revisions import account
 from thinwire.recordings.writer import write_text
 
 MAX_UNSENT_MESSAGES = 100_000

@@ -16,8 +16,7 @@ from thinwire.operators.blocks import Evidence, Ints
 from thinwire.operators.family import MADE_AT, Outcome, Place
 from thinwire.operators.frames import MISFIT
 from thinwire.operators.join import Joined, silent_run, stack, ticks_of
-from thinwire.operators.revisions import account as account
-from thinwire.operators.revisions import revision as revision
+from thinwire.operators.revisions import account, revision
 
 ROWS_A_TABLE = 16_384
 ROWS_A_TEXT = 500

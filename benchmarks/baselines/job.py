@@ -14,8 +14,8 @@ from thinwire.flows.kafka_client import KafkaCluster
 from thinwire.flows.kafka_reader import extent_of
 from thinwire.flows.kafka_source import FrameSource
 from thinwire.flows.kafka_writer import KafkaWriter
-from thinwire.flows.predictions import revision
 from thinwire.flows.running import stopping_on_signals
+from thinwire.operators.revisions import revision
 
 COMPLETE = revision(0, b"")
 

@@ -11,8 +11,8 @@ import numpy as np
 import orjson
 
 from thinwire.bundle.bundle import Bundle
-from thinwire.flows.predictions import revision
 from thinwire.operators.blocks import Bools, Floats, Ints
+from thinwire.operators.revisions import revision
 
 _MOST_KEPT_BYTES = 128 << 20
 _MOST_KEPT = 1 << 18

@@ -11,6 +11,7 @@ from datetime import timedelta
 
 import polars as pl
 import pytest
+from bytewax.testing import TestingSource
 from kafka import KafkaAdminClient, TopicPartition
 
 from tests import sensors
@@ -357,6 +358,34 @@ def test_a_recording_goes_on_after_a_restart_at_its_speed(site):
     assert read + site.edge("all", **settings).future.result(60).get("readings", 0) == ROWS.height
     assert time.monotonic() - began_s > 2.9
     site.assert_ends_as_replay()
+
+
+def test_a_partitioned_source_goes_on_from_the_position_stored_with_its_frames(site):
+    readings = sensors.messages(ROWS, "a")
+    site.use().bridge()
+    site.cloud()
+    pausing = [*readings[:110], TestingSource.PAUSE(timedelta(hours=1)), *readings[110:]]
+    first = site.edge("a", TestingSource(pausing, 10), metrics=str(port := free_port()))
+    wait_until(lambda: "thinwire_edge_readings_total 110.0" in fetch(port, "/metrics")[1])
+    first.stop()
+    (second,) = site.send("a", source=TestingSource([*readings[:110], {}, *readings[110:]], 10))
+    assert second["readings"] == ROWS.height - 110
+    site.send("b", "c")
+    site.assert_ends_as_replay()
+
+
+def test_readings_come_from_topics_on_a_local_broker(site):
+    site.use().bridge()
+    site.cloud()
+    publisher, topic = site.connect(), f"{site.name}-sensors/all"
+    source = f"{site.mosquitto.url}/{site.name}-sensors/#"
+    edge = site.edge("all", source, nodes=list("abc"), metrics=str(port := free_port()))
+    heard = lambda: "set_aside_total{" in fetch(port, "/metrics")[1]  # noqa: E731
+    wait_until(lambda: publisher.publish(topic, b"{oops") and heard())
+    for reading in sensors.messages(ROWS, ""):
+        publisher.publish(topic, json.dumps(reading).encode())
+    site.assert_ends_as_replay()
+    assert edge.stop()["readings"] == ROWS.height
 
 
 def test_two_processes_cannot_share_one_state(site):
