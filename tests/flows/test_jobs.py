@@ -382,8 +382,8 @@ def test_readings_come_from_topics_on_a_local_broker(site):
     edge = site.edge("all", source, nodes=list("abc"), metrics=str(port := free_port()))
     heard = lambda: "set_aside_total{" in fetch(port, "/metrics")[1]  # noqa: E731
     wait_until(lambda: publisher.publish(topic, b"{oops") and heard())
-    for reading in sensors.messages(ROWS, ""):
-        publisher.publish(topic, json.dumps(reading).encode())
+    for message in sensors.messages(ROWS, ""):
+        publisher.publish(topic, json.dumps(message).encode())
     site.assert_ends_as_replay()
     assert edge.stop()["readings"] == ROWS.height
 
