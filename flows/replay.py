@@ -1,6 +1,5 @@
 """Replay: the device flow and the cloud flow in one process, over recorded data."""
 
-import gc
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, nullcontext
@@ -36,8 +35,6 @@ from thinwire.recordings.recording import RecordingsLike, open_recording
 from thinwire.recordings.writer import TableWriter, with_times
 
 Progress = Callable[[int, int], None]
-
-_YOUNG_OBJECTS = 50_000
 
 
 @dataclass(frozen=True)
@@ -185,9 +182,6 @@ def _delivery(frames: Frames) -> Delivery:
 def predict_finite(frames: Stream[Any], catalogue: Catalogue, finals: Finals, tally: Tally) -> None:
     """Add the cloud's steps to a flow of finite frames, and run it."""
     with ExitStack() as stack:
-        # A batch holds a few tuples for every frame, which the collector would search many times.
-        stack.callback(gc.set_threshold, *gc.get_threshold())
-        gc.set_threshold(_YOUNG_OBJECTS)
 
         def gather(it: Predictions | DeadLetter) -> None:
             if isinstance(it, DeadLetter):
