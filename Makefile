@@ -20,7 +20,7 @@ help:
 	@echo 'make demo            train, split and replay on simulated sensors'
 	@echo 'make test ARGS=...   run the tests, passing ARGS to pytest'
 	@echo 'make bench           measure thinwire beside the two baselines, in about 25 minutes'
-	@echo 'make bench NAME=x    run benchmarks/x.py'
+	@echo 'make bench NAME=x    run benchmarks/*/x.py'
 	@echo 'make lint            check style and types'
 	@echo 'make setup           only install, into $(VENV)'
 
@@ -32,14 +32,15 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/python -m pytest $(ARGS)
 
-BENCHMARKS = $(basename $(notdir $(shell grep -l '^if __name__' benchmarks/*.py)))
+BENCHMARKS = $(basename $(notdir $(shell grep -l '^if __name__' benchmarks/*/*.py)))
 AGAINST_BASELINES := cloud brokers latency link wire fleet
 UNKNOWN_NAME = $(filter-out $(BENCHMARKS),$(NAME))
 bench: $(if $(UNKNOWN_NAME),,$(VENV)/.bench)
 	$(if $(UNKNOWN_NAME),$(error Give NAME= one of: $(BENCHMARKS)))
 	@missed=; for name in $(or $(NAME),$(AGAINST_BASELINES)); do \
 		$(if $(NAME),,echo "== $$name";) \
-		$(BIN)/python -m benchmarks.$$name $(ARGS) || missed="$$missed $$name"; \
+		module=$$(ls benchmarks/*/$$name.py | sed 's/.py$$//' | tr / .); \
+		$(BIN)/python -m $$module $(ARGS) || missed="$$missed $$name"; \
 	done; [ -z "$$missed" ] || { $(if $(NAME),,echo "Missed:$$missed" >&2;) exit 1; }
 
 BENCH_EXTRA := import tomllib; \

@@ -1,1 +1,1 @@
-"""Measurements against fair baselines. Run one as `python -m benchmarks.NAME`."""
+"""Measurements against fair baselines. Run one as `make bench NAME=x`."""

@@ -13,8 +13,8 @@ import orjson
 import polars as pl
 
 from thinwire.bundle.bundle import Bundle
-from thinwire.infra.kafka import Kafka
-from thinwire.infra.mosquitto import Mosquitto
+from thinwire.infra.servers.kafka import Kafka
+from thinwire.infra.servers.mosquitto import Mosquitto
 
 Job = subprocess.Popen[bytes]
 

@@ -16,7 +16,7 @@ from thinwire.flows.load.report import span
 from thinwire.flows.load.rig import Rig
 from thinwire.flows.load.schedule import Schedule
 from thinwire.flows.load.stage import Stage, Thresholds
-from thinwire.infra.kafka import Kafka
+from thinwire.infra.servers.kafka import Kafka
 
 NAME = "activity"
 HELD_S = 60

@@ -12,16 +12,16 @@ import numpy as np
 
 from thinwire.bundle import archive
 from thinwire.bundle.pipeline import Pipeline, load_pipeline
-from thinwire.operators.answers import AnswerFormat, Answering
 from thinwire.operators.blocks import Bools, Floats, Ints, Partials
-from thinwire.operators.channels import Channel
 from thinwire.operators.errors import UserError, suggest
-from thinwire.operators.family import Encoder, Head, Merger, Outcome, code_type
-from thinwire.operators.features import Feature, calendar_values
-from thinwire.operators.frames import FrameFormat
-from thinwire.operators.history import lagged
-from thinwire.operators.output import Output
-from thinwire.operators.tables import Tables
+from thinwire.operators.features.channels import Channel
+from thinwire.operators.features.spec import Feature, calendar_values
+from thinwire.operators.frames.format import FrameFormat
+from thinwire.operators.frames.tables import Tables
+from thinwire.operators.join.history import lagged
+from thinwire.operators.models.interfaces import Encoder, Head, Merger, Outcome, code_type
+from thinwire.operators.models.output import Output
+from thinwire.operators.offload.answers import AnswerFormat, Answering
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from typing import Any
 from zoneinfo import ZoneInfo, available_timezones
 
 from thinwire.bundle.keys import Keys, format_duration
-from thinwire.operators import calendar
-from thinwire.operators.channels import UNTIL_CHANGE, Channel
 from thinwire.operators.errors import suggest
-from thinwire.operators.features import Feature
-from thinwire.operators.statistics import STATISTICS, band_bins
+from thinwire.operators.features import calendar
+from thinwire.operators.features.channels import UNTIL_CHANGE, Channel
+from thinwire.operators.features.spec import Feature
+from thinwire.operators.features.statistics import STATISTICS, band_bins
 
 TOP_KEYS = ("hold", "horizon", "channels", "window", "features")
 DEVICE_KEYS = ("features",)

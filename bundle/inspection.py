@@ -4,7 +4,7 @@ from typing import Any
 
 from thinwire.bundle.bundle import BundleLike, load_bundle
 from thinwire.bundle.keys import format_duration
-from thinwire.operators.features import needed_channels
+from thinwire.operators.features.spec import needed_channels
 
 
 def inspect(bundle: BundleLike) -> dict[str, Any]:

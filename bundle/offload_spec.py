@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from thinwire.bundle.keys import Keys
-from thinwire.operators.costs import Costs
+from thinwire.operators.offload.costs import Costs
 
 TOP_KEYS = ("offload", "reward", "power")
 MODES = ("always", "never", "learnt")

@@ -26,7 +26,7 @@ _NAME_RULE = "expected up to 64 letters, digits, _ or -, starting with a letter 
 
 
 @dataclass(frozen=True, slots=True)
-class Device:
+class DeviceSpec:
     """A `[devices.NAME]` table."""
 
     name: str
@@ -52,7 +52,7 @@ class Pipeline:
     recording: RecordingSpec
     features: FeatureSpec
     offload: OffloadSpec
-    devices: dict[str, Device]
+    devices: dict[str, DeviceSpec]
     source: Mapping[str, Any] = field(repr=False)
     """The file as written, which is what a bundle stores."""
     origin: str
@@ -177,7 +177,7 @@ def _parse_heartbeat(top: Keys, hop_ns: int) -> int:
     return ticks
 
 
-def _parse_devices(top: Keys) -> dict[str, Device]:
+def _parse_devices(top: Keys) -> dict[str, DeviceSpec]:
     tables = top.table("devices")
     if not tables.values:
         raise top.error("devices", 'missing. Add a table such as [devices.a] channels = ["a_*"].')
@@ -189,7 +189,7 @@ def _parse_devices(top: Keys) -> dict[str, Device]:
             raise tables.error(name, f"{_NAME_RULE}, since it is part of a topic.")
         keys = tables.table(name)
         keys.allow("channels", "parent", *feature_spec.DEVICE_KEYS)
-        devices[name] = Device(name, keys.texts("channels"), keys.get("parent", str))
+        devices[name] = DeviceSpec(name, keys.texts("channels"), keys.get("parent", str))
 
     parents = {device.parent for device in devices.values()}
     for name, device in devices.items():

@@ -21,7 +21,7 @@ from thinwire.cli.console import option, thinwire_command
 def command(bundle: Path, site: tuple[str, ...], sites: Path | None, **settings: Any) -> None:
     """Carry frames from MQTT to Kafka, and confirm them to devices once Kafka has them."""
     from thinwire.flows.bridge import run_bridge
-    from thinwire.flows.running import stopping_on_signals
+    from thinwire.runtime.lifecycle import stopping_on_signals
 
     with stopping_on_signals() as stop:
         jobs.report(run_bridge(bundle, sites=jobs.sites_of(site, sites), stop=stop, **settings))

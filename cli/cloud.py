@@ -21,7 +21,7 @@ from thinwire.cli.console import PATH, option, thinwire_command
 def command(bundle: Path, addresses: str | None, **settings: Any) -> None:
     """Join frames from Kafka by site and tick, and write predictions to Kafka."""
     from thinwire.flows.cloud import run_cloud
-    from thinwire.flows.running import stopping_on_signals
+    from thinwire.runtime.lifecycle import stopping_on_signals
 
     peers = addresses.split(",") if addresses else []
     with stopping_on_signals() as stop:

@@ -48,7 +48,7 @@ def command(
     """Run a device or gateway: turn readings into frames, and send them until confirmed."""
     from thinwire.flows.device import run_edge
     from thinwire.flows.dry_run import dry_run as look_at
-    from thinwire.flows.running import stopping_on_signals
+    from thinwire.runtime.lifecycle import stopping_on_signals
 
     named = jobs.sites_of(site, sites)
     if not named and not dry_run:

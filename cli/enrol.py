@@ -44,7 +44,7 @@ def command(
     from thinwire.bundle.bundle import load_bundle
     from thinwire.bundle.pipeline import load_pipeline
     from thinwire.infra.enrol import enrol
-    from thinwire.infra.site_list import read_sites
+    from thinwire.infra.enrolment.site_list import read_sites
 
     is_pipeline = bundle.suffix.lower() == ".toml"
     pipeline = load_pipeline(bundle) if is_pipeline else load_bundle(bundle).pipeline

@@ -31,7 +31,7 @@ def site_options(purpose: str) -> Callable[[F], F]:
 
 def sites_of(named: Sequence[str], listed: Path | None) -> list[str]:
     """Return the sites given by --site and --sites, each once."""
-    from thinwire.infra.site_list import read_sites
+    from thinwire.infra.enrolment.site_list import read_sites
 
     return list(dict.fromkeys([*named, *(read_sites(listed) if listed else ())]))
 

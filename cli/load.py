@@ -54,7 +54,7 @@ def command(
             raise UserError(f"--report: expected a name that ends in .html, got {report}.")
         check_output(report)
     # A line for each of many connections would bury the display.
-    logging.getLogger("thinwire.edge.mqtt").setLevel(logging.WARNING)
+    logging.getLogger("thinwire.transport.mqtt.connection").setLevel(logging.WARNING)
     with _display() as watch:
         load = load_test(bundle, recordings or None, watch=watch, **settings)
     if report:

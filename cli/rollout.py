@@ -31,7 +31,7 @@ def command(
 ) -> None:
     """Offer a signed BUNDLE to running devices, at chosen sites or at all, or roll back."""
     if new_key:
-        from thinwire.edge.offers import make_key
+        from thinwire.transport.offers import make_key
 
         public = make_key(new_key)
         text = f"Wrote {new_key}. Keep it secret, and start devices with --trust {public}."

@@ -21,7 +21,7 @@ def command(folder: Path | None, mqtt_port: int | None, kafka_port: int | None) 
     They ask for no password, so any user of this machine can reach them. Without --dir, nothing
     is kept.
     """
-    from thinwire.infra.brokers import local_brokers
+    from thinwire.infra.servers.brokers import local_brokers
 
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.default_int_handler)

@@ -1,1 +1,1 @@
-"""A node's input and output: reading sources, the outbox and the MQTT uplink."""
+"""What runs on a device or a gateway."""

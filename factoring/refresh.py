@@ -21,20 +21,25 @@ import numpy as np
 from thinwire.bundle import archive
 from thinwire.bundle.archive import check_replaceable
 from thinwire.bundle.bundle import Bundle, BundleLike, load_bundle
-from thinwire.factoring.answering import answer_bytes
-from thinwire.factoring.holdout import hold_out
+from thinwire.factoring.measure import frame_sample
 from thinwire.factoring.neural.kinds import train_teacher
 from thinwire.factoring.neural.teacher import read_teacher
-from thinwire.factoring.refresh_checks import LEAST_ROWS, answers_of, compare, refuse_forgetting
-from thinwire.factoring.refresh_rows import stacked, tables_like
-from thinwire.factoring.report import frame_sample
+from thinwire.factoring.offload.answering import answer_bytes
 from thinwire.factoring.table import FeatureTable
 from thinwire.factoring.train import trainer
-from thinwire.factoring.training_scores import score, training_report
+from thinwire.factoring.training.holdout import hold_out
+from thinwire.factoring.training.refresh_checks import (
+    LEAST_ROWS,
+    answers_of,
+    compare,
+    refuse_forgetting,
+)
+from thinwire.factoring.training.refresh_rows import stacked, tables_like
+from thinwire.factoring.training.scores import score, training_report
 from thinwire.factoring.training_task import Task
 from thinwire.operators.blocks import Bools
 from thinwire.operators.errors import UserError
-from thinwire.recordings.layout import DEFAULT_SITE
+from thinwire.recordings.columns.layout import DEFAULT_SITE
 from thinwire.recordings.recording import RecordingsLike
 
 MAX_FORGETTING = 0.02

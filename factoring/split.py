@@ -11,18 +11,18 @@ import numpy as np
 
 from thinwire.bundle.bundle import Bundle
 from thinwire.bundle.pipeline import PipelineLike, load_pipeline
-from thinwire.factoring.assemble import assemble
-from thinwire.factoring.bound_model import BoundModel, bind
-from thinwire.factoring.check import compare
-from thinwire.factoring.crafted_rows import craft
-from thinwire.factoring.forest import Forest
-from thinwire.factoring.model_files import load_model
-from thinwire.factoring.report import spread
-from thinwire.factoring.split_linear import LinearTerms
-from thinwire.factoring.split_trees import CodedForest
+from thinwire.factoring.importers.binding import BoundModel, bind
+from thinwire.factoring.importers.forest import Forest
+from thinwire.factoring.importers.model_files import load_model
+from thinwire.factoring.measure import spread
+from thinwire.factoring.splitting.assemble import assemble
+from thinwire.factoring.splitting.crafted_rows import craft
+from thinwire.factoring.splitting.linear import LinearTerms
+from thinwire.factoring.splitting.trees import CodedForest
+from thinwire.factoring.splitting.verify import compare
 from thinwire.factoring.table import FeatureTable, feature_table
 from thinwire.operators.errors import UserError
-from thinwire.operators.output import Label, Output
+from thinwire.operators.models.output import Label, Output
 from thinwire.recordings.recording import RecordingsLike
 
 _CHECKED_TREE_ROWS = 100_000_000
@@ -86,7 +86,7 @@ def split_table(
         bound = bind(model, table, feature_names, categories)
         bundle = _split(bound.widen(table), bound, _named(bound.estimator.output, classes))
     if expect is not None:
-        from thinwire.factoring.expect import compare_features
+        from thinwire.factoring.splitting.compare_features import compare_features
 
         bundle.cloud.report["expected"] = compare_features(expect, table, bundle, bound.names)
     return bundle

@@ -11,14 +11,14 @@ import polars as pl
 
 from thinwire.bundle.offload_spec import TOP_KEYS, OffloadSpec
 from thinwire.bundle.pipeline import Pipeline, PipelineLike, load_pipeline
-from thinwire.factoring.feature_layout import COPYING_KINDS, Layout, computes, lay_out
+from thinwire.factoring.feature_plan import COPYING_KINDS, FeaturePlan, computes, lay_out
 from thinwire.operators.blocks import Bools, Floats, Ints, Readings, Rows
-from thinwire.operators.channels import Channel
 from thinwire.operators.errors import UserError
-from thinwire.operators.extractor import Extractor
-from thinwire.operators.features import Feature, calendar_values
-from thinwire.operators.targets import Targets
-from thinwire.operators.ticks import to_ticks
+from thinwire.operators.features.channels import Channel
+from thinwire.operators.features.extractor import Extractor
+from thinwire.operators.features.spec import Feature, calendar_values
+from thinwire.operators.features.targets import Targets
+from thinwire.operators.features.ticks import to_ticks
 from thinwire.recordings.recording import Recording, RecordingsLike, open_recording
 
 UNSEEN = "(unseen)"
@@ -152,7 +152,7 @@ def feature_table(
         if like is None:
             layout = lay_out(pipeline, recording)
         else:
-            layout = Layout(like.channels, like.features, like.owners, like.unlearnt)
+            layout = FeaturePlan(like.channels, like.features, like.owners, like.unlearnt)
         table = _Builder(pipeline, recording, layout, like, ranges and like is None).build()
     return table.normalised() if learn and like is None else table
 
@@ -162,7 +162,7 @@ class _Builder:
         self,
         pipeline: Pipeline,
         recording: Recording,
-        layout: Layout,
+        layout: FeaturePlan,
         like: FeatureTable | None,
         ranges: bool,
     ) -> None:

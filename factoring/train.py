@@ -7,20 +7,20 @@ from typing import Any
 
 from thinwire.bundle.bundle import Bundle
 from thinwire.bundle.pipeline import Pipeline, PipelineLike
-from thinwire.factoring.answering import answer_bytes
-from thinwire.factoring.exits import learning_pipeline, train_exits
 from thinwire.factoring.neural.kinds import prepare_pipeline
+from thinwire.factoring.offload.answering import answer_bytes
+from thinwire.factoring.offload.exits import learning_pipeline, train_exits
 from thinwire.factoring.table import FeatureTable
-from thinwire.factoring.training_scores import training_report
+from thinwire.factoring.training.scores import training_report
 from thinwire.factoring.training_task import Task, prepare_task
 from thinwire.operators.errors import UserError, suggest
 from thinwire.recordings.recording import RecordingsLike
 
 KINDS = {
-    "xgboost": "train_xgboost:train_xgboost",
-    "forest": "train_sklearn:train_forest",
-    "tree": "train_sklearn:train_tree",
-    "linear": "train_sklearn:train_linear",
+    "xgboost": "training.boosting:train_xgboost",
+    "forest": "training.sklearn_models:train_forest",
+    "tree": "training.sklearn_models:train_tree",
+    "linear": "training.sklearn_models:train_linear",
     "mlp": "neural.kinds:train_mlp",
     "lstm": "neural.kinds:train_lstm",
     "conv": "neural.kinds:train_conv",

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from thinwire.bundle.pipeline import Pipeline, PipelineLike, load_pipeline
-from thinwire.factoring.holdout import hold_out
-from thinwire.factoring.report import frame_rows
+from thinwire.factoring.measure import frame_rows
 from thinwire.factoring.table import FeatureTable, feature_table, is_whole
+from thinwire.factoring.training.holdout import hold_out
 from thinwire.operators.blocks import Bools, Floats, Ints
 from thinwire.operators.errors import UserError, suggest
-from thinwire.operators.output import Label
+from thinwire.operators.models.output import Label
 from thinwire.recordings.recording import RecordingsLike, open_recording
 
 GOALS = ("classes", "number")

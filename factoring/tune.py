@@ -28,14 +28,14 @@ from typing import Any
 
 from thinwire.bundle.bundle import Bundle
 from thinwire.bundle.pipeline import PipelineLike
-from thinwire.factoring.report import measure_bytes
+from thinwire.factoring.measure import measure_bytes
 from thinwire.factoring.train import prepare
-from thinwire.factoring.training_scores import predictions, score, training_report
+from thinwire.factoring.training.scores import predictions, score, training_report
 from thinwire.factoring.training_task import Task
-from thinwire.factoring.tune_features import sent_features
-from thinwire.factoring.tune_networks import NetworkSpace, with_one_teacher
-from thinwire.factoring.tune_search import Goal, Search, Space, Trial
-from thinwire.factoring.tune_trees import FeatureSpace, TreeSpace, boost_once
+from thinwire.factoring.tuning.features import sent_features
+from thinwire.factoring.tuning.networks import NetworkSpace, with_one_teacher
+from thinwire.factoring.tuning.search import Limit, Search, Space, Trial
+from thinwire.factoring.tuning.trees import FeatureSpace, TreeSpace, boost_once
 from thinwire.operators.errors import UserError
 from thinwire.recordings.recording import RecordingsLike
 
@@ -91,18 +91,18 @@ def tune(
     return best.bundle
 
 
-def _goal(max_loss: float | None, max_bytes: float | None) -> Goal:
+def _goal(max_loss: float | None, max_bytes: float | None) -> Limit:
     if max_loss is not None and max_bytes is None:
         if not 0 <= max_loss < 1:
             raise UserError(
                 f"--max-loss: expected a fraction from 0 up to 1, got {max_loss:g}. "
                 "One point of accuracy, or 1% more RMSE, is 0.01."
             )
-        return Goal(max_loss=max_loss)
+        return Limit(max_loss=max_loss)
     if max_bytes is not None and max_loss is None:
         if not 0 < max_bytes < inf:
             raise UserError(f"--max-bytes: expected a number above 0, got {max_bytes:g}.")
-        return Goal(max_bytes=max_bytes)
+        return Limit(max_bytes=max_bytes)
     given = "neither" if max_loss is None else "both"
     raise UserError(f"expected one of --max-loss and --max-bytes, got {given}.")
 
@@ -115,7 +115,7 @@ def _space(model: str, task: Task, train: "partial[Bundle]", untuned: Bundle) ->
     return NetworkSpace(task, train, untuned)
 
 
-def _nothing_fits(goal: Goal, least: Trial) -> UserError:
+def _nothing_fits(goal: Limit, least: Trial) -> UserError:
     report = least.bundle.cloud.report
     header = report["bytes"]["payload"] - report["bytes"]["body"]
     advice = "Allow more bytes."

@@ -1,1 +1,1 @@
-"""Bytewax dataflows, the bridge and the Kafka connectors."""
+"""The jobs, as Bytewax dataflows. Start with `device.py` and `cloud.py`."""

@@ -13,18 +13,18 @@ from typing import Any
 
 from thinwire.bundle.bundle import BundleLike, load_bundle
 from thinwire.bundle.pipeline import NAME
-from thinwire.edge.monitor import monitor
-from thinwire.edge.mqtt import MqttBroker, MqttConnection
-from thinwire.edge.receipts import Receipts
-from thinwire.edge.tally import Tally
-from thinwire.edge.topics import Topics, sender_of
-from thinwire.flows.kafka_client import KafkaCluster
-from thinwire.flows.kafka_reader import KafkaReader, extent_of
-from thinwire.flows.kafka_writer import MAX_RECORD_BYTES, KafkaWriter
-from thinwire.flows.records import Delivery, pack_record, read_record
-from thinwire.flows.running import Stopped, patiently, seldom_collecting
 from thinwire.operators.errors import BadData, UserError
-from thinwire.operators.frames import MAX_FRAME_BYTES, frame_id
+from thinwire.operators.frames.format import MAX_FRAME_BYTES, frame_id
+from thinwire.runtime.counters import Counters
+from thinwire.runtime.lifecycle import Stopped, patiently, seldom_collecting
+from thinwire.runtime.monitor import monitor
+from thinwire.transport.kafka.cluster import KafkaCluster
+from thinwire.transport.kafka.reader import KafkaReader, extent_of
+from thinwire.transport.kafka.records import Delivery, pack_record, read_record
+from thinwire.transport.kafka.writer import MAX_RECORD_BYTES, KafkaWriter
+from thinwire.transport.mqtt.connection import MqttBroker, MqttConnection
+from thinwire.transport.receipts import Receipts
+from thinwire.transport.topics import Topics, sender_of
 
 FRAME_RETENTION_MS = 30 * 86_400_000
 MAX_WAITING_BYTES = 32 << 20
@@ -52,7 +52,7 @@ def run_bridge(
     Bridges that are `shared` divide the frames among themselves. With `receipts_only`, something
     else fills the Kafka topic, and this confirms what it finds there.
     """
-    pipeline, stop, tally = load_bundle(bundle).pipeline, stop or threading.Event(), Tally()
+    pipeline, stop, counters = load_bundle(bundle).pipeline, stop or threading.Event(), Counters()
     broker, cluster = MqttBroker.from_url(mqtt), KafkaCluster.from_address(kafka)
     topics = Topics(pipeline.name)
     if receipts_only and shared:
@@ -61,18 +61,18 @@ def run_bridge(
     if shared:
         filters = [f"$share/thinwire/{it}" for it in filters]
     with suppress(Stopped), ExitStack() as stack:
-        stack.enter_context(monitor("bridge", tally, metrics))
-        patiently(lambda: ensure_frames_topic(cluster, topics, partitions), tally, stop)
+        stack.enter_context(monitor("bridge", counters, metrics))
+        patiently(lambda: ensure_frames_topic(cluster, topics, partitions), counters, stop)
         route = (
-            Confirmer(broker, cluster, topics, sites, tally, stop)
+            Confirmer(broker, cluster, topics, sites, counters, stop)
             if receipts_only
-            else Forwarder(broker, cluster, topics, filters, tally, stop)
+            else Forwarder(broker, cluster, topics, filters, counters, stop)
         )
         stack.enter_context(closing(route))
         log.info("bridging %s to %s at %s", broker.url, topics.kafka_frames, cluster.address)
         stack.enter_context(seldom_collecting())
-        carry(route, pipeline.receipts_ns / 1e9, tally, stop)
-    return tally.summary()
+        carry(route, pipeline.receipts_ns / 1e9, counters, stop)
+    return counters.summary()
 
 
 def ensure_frames_topic(cluster: KafkaCluster, topics: Topics, partitions: int = 8) -> int:
@@ -82,21 +82,21 @@ def ensure_frames_topic(cluster: KafkaCluster, topics: Topics, partitions: int =
 
 
 def carry(
-    route: "Forwarder | Confirmer", receipts_s: float, tally: Tally, stop: threading.Event
+    route: "Forwarder | Confirmer", receipts_s: float, counters: Counters, stop: threading.Event
 ) -> None:
     """Send receipts for what `route` finds safe, until `stop` is set."""
     receipts, connection = Receipts(receipts_s), route.connection
     while True:
         stopping = stop.wait(_ROUND_S)
-        now_s = tally.alive_at = time.monotonic()
+        now_s = counters.alive_at = time.monotonic()
         for topic, payload in route.safe(stopping):
             receipts.add(topic, [frame_id(payload)], now_s)
-            tally.counts["frames"] += 1
-            tally.counts["payload_bytes"] += len(payload)
+            counters.counts["frames"] += 1
+            counters.counts["payload_bytes"] += len(payload)
         due_s = now_s + receipts_s if stopping else now_s
-        tally.counts["receipts"] += receipts.publish(connection, due_s, time.time())
-        tally.problem("mqtt", connection.trouble)
-        if connection.refusal and not connection.generation:
+        counters.counts["receipts"] += receipts.publish(connection, due_s, time.time())
+        counters.problem("mqtt", connection.trouble)
+        if connection.refusal and not connection.connects:
             raise UserError(connection.refusal)
         if stopping:
             return
@@ -111,14 +111,14 @@ class Forwarder:
         cluster: KafkaCluster,
         topics: Topics,
         filters: Sequence[str],
-        tally: Tally,
+        counters: Counters,
         stop: threading.Event,
     ) -> None:
         self._topic = topics.kafka_frames
-        self._tally = tally
+        self._counters = counters
         self._waiting: deque[tuple[str, bytes]] = deque()
         self._added_bytes = self._taken_bytes = 0
-        self._writer = KafkaWriter(cluster, tally, stop)
+        self._writer = KafkaWriter(cluster, counters, stop)
         self.connection = MqttConnection(broker, subscriptions=filters, on_message=self._arrive)
 
     def close(self) -> None:
@@ -136,11 +136,13 @@ class Forwarder:
 
     def _arrive(self, topic: str, payload: bytes, retained: bool) -> None:
         if len(payload) > MAX_FRAME_BYTES:
-            self._tally.set_aside(
+            self._counters.set_aside(
                 "too large", topic, f"a frame has at most {MAX_FRAME_BYTES} bytes"
             )
         elif self._added_bytes - self._taken_bytes > MAX_WAITING_BYTES:
-            self._tally.set_aside("busy", "kafka", "frames get no receipt, so they will come again")
+            self._counters.set_aside(
+                "busy", "kafka", "frames get no receipt, so they will come again"
+            )
         else:
             self._added_bytes += len(payload) + _BYTES_A_FRAME
             self._waiting.append((topic, payload))
@@ -154,7 +156,7 @@ class Forwarder:
             try:
                 site, node = sender_of(topic)
             except BadData as error:
-                self._tally.set_aside(error.cause, "mqtt", str(error))
+                self._counters.set_aside(error.cause, "mqtt", str(error))
                 continue
             frames = by_site.setdefault(site, [])
             frames.append((topic, node, payload))
@@ -179,17 +181,17 @@ class Confirmer:
         cluster: KafkaCluster,
         topics: Topics,
         sites: Sequence[str],
-        tally: Tally,
+        counters: Counters,
         stop: threading.Event,
     ) -> None:
         self._topics = topics
         self._sites = set(sites)
-        self._tally = tally
+        self._counters = counters
         # Frames from before this start have no receipt, so devices will send them again.
         topic = topics.kafka_frames
-        self._offsets = patiently(lambda: extent_of(cluster, topic).stops, tally, stop)
+        self._offsets = patiently(lambda: extent_of(cluster, topic).stops, counters, stop)
         self._reader = patiently(
-            lambda: KafkaReader(cluster, topic, self._offsets, tally), tally, stop
+            lambda: KafkaReader(cluster, topic, self._offsets, counters), counters, stop
         )
         self.connection = MqttConnection(broker)
 
@@ -202,7 +204,7 @@ class Confirmer:
         for partition in self._offsets:
             for record in map(read_record, self._reader.take(partition, 1 << 20)):
                 if not isinstance(record, Delivery):
-                    self._tally.set_aside(record.cause, "kafka", record.detail)
+                    self._counters.set_aside(record.cause, "kafka", record.detail)
                 elif not self._sites or record.site in self._sites:
                     for node, payload in record.frames:
                         if NAME.fullmatch(node):

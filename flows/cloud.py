@@ -14,26 +14,26 @@ from bytewax.dataflow import Dataflow, Stream
 
 from thinwire.bundle.bundle import BundleLike, load_bundle
 from thinwire.bundle.keys import parse_duration
-from thinwire.edge.monitor import monitor
-from thinwire.edge.mqtt import MqttBroker
-from thinwire.edge.tally import Tally
-from thinwire.edge.topics import Topics
-from thinwire.flows.answers import require_way_back
 from thinwire.flows.bridge import ensure_frames_topic
-from thinwire.flows.catalogue import Catalogue
-from thinwire.flows.kafka_client import KafkaCluster
-from thinwire.flows.kafka_reader import extent_of
-from thinwire.flows.kafka_source import FrameSource
-from thinwire.flows.kafka_writer import KafkaWriter
-from thinwire.flows.ledger import Ledger
-from thinwire.flows.outputs import Outputs
-from thinwire.flows.predictions import ROWS_A_TEXT, Predictions, predict
-from thinwire.flows.records import DeadLetter
-from thinwire.flows.recovery import SHARDS, cluster_settings, recovery_in
-from thinwire.flows.running import STATE_FOLDER, Stopped, patiently, run_flow
-from thinwire.flows.shard import Shard
-from thinwire.flows.sinks import DurableSink
-from thinwire.flows.sorting import Sorter
+from thinwire.flows.cloud_steps.bundle_log import BundleLog
+from thinwire.flows.cloud_steps.catalogue import Catalogue
+from thinwire.flows.cloud_steps.check import FrameChecker
+from thinwire.flows.cloud_steps.predict import ROWS_A_TEXT, Predictions, predict
+from thinwire.flows.cloud_steps.replies import require_way_back
+from thinwire.flows.cloud_steps.shard import Shard
+from thinwire.flows.cloud_steps.source import FrameSource
+from thinwire.flows.cloud_steps.state_folder import SHARDS, cluster_settings, recovery_in
+from thinwire.flows.cloud_steps.write import Outputs
+from thinwire.runtime.counters import Counters
+from thinwire.runtime.lifecycle import STATE_FOLDER, Stopped, patiently, run_flow
+from thinwire.runtime.monitor import monitor
+from thinwire.runtime.sinks import DurableSink
+from thinwire.transport.kafka.cluster import KafkaCluster
+from thinwire.transport.kafka.reader import extent_of
+from thinwire.transport.kafka.records import DeadLetter
+from thinwire.transport.kafka.writer import KafkaWriter
+from thinwire.transport.mqtt.connection import MqttBroker
+from thinwire.transport.topics import Topics
 
 log = logging.getLogger(__name__)
 
@@ -43,12 +43,12 @@ def predictions_from(
     catalogue: Catalogue,
     shards: int,
     open_shard: Callable[[Any], Shard],
-    tally: Tally,
+    counters: Counters,
     block_rows: int = ROWS_A_TEXT,
 ) -> Stream[Predictions | DeadLetter]:
     """The steps between frames and predictions, for the deployed job and for replay."""
-    parcels = op.flat_map_batch("sort", frames, Sorter(catalogue, shards, tally))
-    joined = op.key_rm("unkey", op.stateful_batch("join", parcels, open_shard))
+    batches = op.flat_map_batch("sort", frames, FrameChecker(catalogue, shards, counters))
+    joined = op.key_rm("unkey", op.stateful_batch("join", batches, open_shard))
     return op.flat_map_batch("head", joined, partial(predict, catalogue, block_rows))
 
 
@@ -70,7 +70,7 @@ def run_cloud(
 
     For a cluster, give every process the same `addresses` and `state`, and its own `process`.
     """
-    bundle, stop, tally = load_bundle(bundle), stop or threading.Event(), Tally()
+    bundle, stop, counters = load_bundle(bundle), stop or threading.Event(), Counters()
     require_way_back(bundle, mqtt)
     wait_s = (bundle.pipeline.wait_ns if wait is None else parse_duration(wait)) / 1e9
     folder = Path(state or STATE_FOLDER / bundle.pipeline.name / "cloud")
@@ -84,30 +84,32 @@ def run_cloud(
         cluster.ensure_topic(topics.kafka_dead_letters, partitions=1)
         extent = extent_of(cluster, topics.kafka_frames)
         return FrameSource(
-            cluster, topics.kafka_frames, extent, tally, stop, pipeline=bundle.pipeline
+            cluster, topics.kafka_frames, extent, counters, stop, pipeline=bundle.pipeline
         )
 
     with suppress(Stopped), ExitStack() as stack:
-        stack.enter_context(monitor("cloud", tally, metrics))
+        stack.enter_context(monitor("cloud", counters, metrics))
         recovery = stack.enter_context(recovery_in(folder, process))
-        source = stack.enter_context(closing(patiently(prepare_topics, tally, stop)))
-        ledger = patiently(lambda: Ledger(bundle, cluster, tally, stop), tally, stop)
-        stack.enter_context(closing(ledger)).register()
-        writer = stack.enter_context(closing(KafkaWriter(cluster, tally, stop)))
+        source = stack.enter_context(closing(patiently(prepare_topics, counters, stop)))
+        bundle_log = patiently(lambda: BundleLog(bundle, cluster, counters, stop), counters, stop)
+        stack.enter_context(closing(bundle_log)).register()
+        writer = stack.enter_context(closing(KafkaWriter(cluster, counters, stop)))
         path = Path(output) if output else None
         outputs = Outputs(
-            topics, writer, tally, one_per_record=one_per_record, mqtt=broker, path=path
+            topics, writer, counters, one_per_record=one_per_record, mqtt=broker, path=path
         )
         sink = DurableSink(stack.enter_context(closing(outputs)), process)
 
         def open_shard(resumed: Any) -> Shard:
-            return stack.enter_context(closing(Shard(ledger, wait_s, folder, resumed, tally)))
+            return stack.enter_context(
+                closing(Shard(bundle_log, wait_s, folder, resumed, counters))
+            )
 
         flow = Dataflow("cloud")
         frames = op.input("frames", flow, source)
-        results = predictions_from(frames, ledger, SHARDS, open_shard, tally)
+        results = predictions_from(frames, bundle_log, SHARDS, open_shard, counters)
         op.output("write", op.key_on("here", results, lambda _: sink.key), sink)
 
         log.info("predicting with bundle %s into %s", bundle.id, topics.kafka_predictions)
         run_flow(flow, recovery_config=recovery, **settings)
-    return tally.summary()
+    return counters.summary()

@@ -7,8 +7,8 @@ from typing import Any
 
 import polars as pl
 
-from thinwire.factoring.example_model import fit_example
 from thinwire.factoring.split import split
+from thinwire.factoring.training.example_model import fit_example
 from thinwire.flows.replay import replay
 from thinwire.operators.errors import UserError
 from thinwire.recordings.draft import draft_pipeline

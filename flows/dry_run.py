@@ -10,15 +10,15 @@ import numpy as np
 from bytewax.dataflow import Dataflow
 
 from thinwire.bundle.bundle import BundleLike, load_bundle
-from thinwire.edge.host import Recorded
-from thinwire.edge.payloads import Reading
-from thinwire.edge.preview import Preview
-from thinwire.flows.arrivals import Arrivals, ArrivalSource
-from thinwire.flows.inputs import ANY_SITE, SourceLike, open_input
-from thinwire.flows.running import run_flow
-from thinwire.flows.sinks import CallSink
+from thinwire.edge.nodes.node_set import Recorded
+from thinwire.edge.readings.parser import Reading
+from thinwire.edge.readings.preview import Preview
+from thinwire.flows.device_steps.arrivals import Arrivals, ArrivalSource
+from thinwire.flows.device_steps.inputs import ANY_SITE, SourceLike, open_input
 from thinwire.operators.errors import BadData
-from thinwire.operators.features import needed_channels
+from thinwire.operators.features.spec import needed_channels
+from thinwire.runtime.lifecycle import run_flow
+from thinwire.runtime.sinks import CallSink
 
 
 def dry_run(

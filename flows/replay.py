@@ -13,26 +13,26 @@ import polars as pl
 from bytewax.dataflow import Dataflow, Stream
 
 from thinwire.bundle.bundle import Bundle, BundleLike, load_bundle
-from thinwire.edge.host import Frames, Host, Recorded
-from thinwire.edge.store import Store
-from thinwire.edge.tally import Tally
-from thinwire.flows.catalogue import Catalogue
+from thinwire.edge.nodes.node_set import Frames, NodeSet, Recorded
 from thinwire.flows.cloud import predictions_from
-from thinwire.flows.drift_watch import judge_links
-from thinwire.flows.finals import Finals
-from thinwire.flows.link_replay import TraceDesk
-from thinwire.flows.links import Links
-from thinwire.flows.playback import RecordingSource, channels_in
-from thinwire.flows.predictions import ROWS_A_TABLE, Predictions
-from thinwire.flows.records import DeadLetter, Delivery
-from thinwire.flows.running import read_clocks, run_flow
-from thinwire.flows.shard import Shard
-from thinwire.flows.sinks import CallSink
+from thinwire.flows.cloud_steps.catalogue import Catalogue
+from thinwire.flows.cloud_steps.drift_watch import judge_links
+from thinwire.flows.cloud_steps.predict import ROWS_A_TABLE, Predictions
+from thinwire.flows.cloud_steps.shard import Shard
+from thinwire.flows.replay_steps.link_bytes import Links
+from thinwire.flows.replay_steps.link_trace import TracedAnswers
+from thinwire.flows.replay_steps.results import ReplayResults
+from thinwire.flows.replay_steps.source import RecordingSource, channels_in
 from thinwire.operators.blocks import Readings
-from thinwire.operators.costs import Trace
 from thinwire.operators.errors import UserError
+from thinwire.operators.offload.costs import Trace
 from thinwire.recordings.recording import RecordingsLike, open_recording
 from thinwire.recordings.writer import TableWriter, with_times
+from thinwire.runtime.counters import Counters
+from thinwire.runtime.lifecycle import read_clocks, run_flow
+from thinwire.runtime.sinks import CallSink
+from thinwire.runtime.store import Store
+from thinwire.transport.kafka.records import DeadLetter, Delivery
 
 Progress = Callable[[int, int], None]
 
@@ -65,8 +65,8 @@ def replay(
     began_s = time.perf_counter()
     if (mqtt is None) != (kafka is None):
         raise UserError("--mqtt and --kafka go together. Give both, or neither.")
-    bundle, tally = load_bundle(bundle), Tally()
-    pipeline, links, desk = bundle.pipeline, Links(bundle), TraceDesk(bundle, link)
+    bundle, counters = load_bundle(bundle), Counters()
+    pipeline, links, answer_handler = bundle.pipeline, Links(bundle), TracedAnswers(bundle, link)
     writer = None if output is None else TableWriter(output)
     with ExitStack() as stack:
         recording = stack.enter_context(
@@ -76,14 +76,14 @@ def replay(
         target = None
         if (column := pipeline.recording.target) and recording.find(column):
             target = pipeline.features.target_channel(column, recording.categories(column))
-        finals = stack.enter_context(Finals(bundle, target))
+        results = stack.enter_context(ReplayResults(bundle, target))
 
         refusals: list[UserError] = []
 
         def blocks() -> Iterable[Readings]:
             # Raised inside the flow, a mistake in the data would come with Bytewax's panic.
             try:
-                yield from finals.noting_targets(
+                yield from results.noting_targets(
                     recording.blocks([*channels, *filter(None, [target])])
                 )
             except UserError as error:
@@ -91,7 +91,7 @@ def replay(
 
         store = stack.enter_context(closing(Store()))
         devices = _Devices(
-            bundle, store, links, desk, tally, progress and (progress, recording.rows)
+            bundle, store, links, answer_handler, counters, progress and (progress, recording.rows)
         )
         flow = Dataflow("replay")
         recorded = op.input("readings", flow, RecordingSource("replay", blocks, pipeline, speed))
@@ -99,18 +99,18 @@ def replay(
         if mqtt is None or kafka is None:
             delivered: Stream[Any] = op.map("deliver", frames, _delivery)
         else:
-            from thinwire.flows.round_trip import through_brokers
+            from thinwire.flows.replay_steps.via_brokers import through_brokers
 
-            delivered = through_brokers(frames, bundle, mqtt, kafka, tally)
-        predict_finite(delivered, Catalogue(bundle), finals, tally)
+            delivered = through_brokers(frames, bundle, mqtt, kafka, counters)
+        predict_finite(delivered, Catalogue(bundle), results, counters)
         if refusals:
             raise refusals[0]
         for cause, count in recording.statistics().set_aside.items():
-            tally.aside[cause, "recording"] += count
-        links.replies = desk.offloaded
-        done = _conclude(finals, writer, links, tally, began_s)
+            counters.aside[cause, "recording"] += count
+        links.replies = answer_handler.offloaded
+        done = _conclude(results, writer, links, counters, began_s)
     done.summary["drift"] = judge_links(bundle, done.summary["links"])
-    done.summary.update(desk.summary())
+    done.summary.update(answer_handler.summary())
     return done
 
 
@@ -123,16 +123,16 @@ def recompute(
     output: str | PathLike[str] | None = None,
 ) -> Replay:
     """Predict again from the frames that Kafka holds, for the times from `since` up to `until`."""
-    from thinwire.flows.ledger import ledger_of
-    from thinwire.flows.round_trip import stored_frames
+    from thinwire.flows.cloud_steps.bundle_log import bundle_log_of
+    from thinwire.flows.replay_steps.via_brokers import stored_frames
 
     began_s = time.perf_counter()
-    bundle, tally = load_bundle(bundle), Tally()
+    bundle, counters = load_bundle(bundle), Counters()
     links, writer = Links(bundle), None if output is None else TableWriter(output)
-    with Finals(bundle) as finals, ledger_of(bundle, kafka) as ledger:
-        frames, finals.times_ns = stored_frames(bundle, kafka, since, until, links, tally)
-        predict_finite(frames, ledger, finals, tally)
-        return _conclude(finals, writer, links, tally, began_s)
+    with ReplayResults(bundle) as results, bundle_log_of(bundle, kafka) as bundle_log:
+        frames, results.times_ns = stored_frames(bundle, kafka, since, until, links, counters)
+        predict_finite(frames, bundle_log, results, counters)
+        return _conclude(results, writer, links, counters, began_s)
 
 
 class _Devices:
@@ -143,64 +143,72 @@ class _Devices:
         bundle: Bundle,
         store: Store,
         links: Links,
-        desk: TraceDesk,
-        tally: Tally,
+        answer_handler: TracedAnswers,
+        counters: Counters,
         progress: tuple[Progress, int] | None,
     ) -> None:
         nodes = list(bundle.pipeline.devices)
-        self._host = Host(bundle, nodes, store, tally, compiled=True, desk=desk)
+        self._node_set = NodeSet(
+            bundle, nodes, store, counters, compiled=True, answer_handler=answer_handler
+        )
         self._store = store
         self._links = links
-        self._tally = tally
+        self._counters = counters
         self._progress = progress
 
     def frames(self, recorded: Recorded) -> Iterator[Frames]:
         """Yield the frames that leave for the cloud."""
-        host = self._host
-        host.read(recorded, read_clocks())
+        node_set = self._node_set
+        node_set.read(recorded, read_clocks())
         yield from self._take()
-        while recorded.last and host.finish_joins():
+        while recorded.last and node_set.finish_joins():
             yield from self._take()
-        self._tally.counts["rows"] += len(recorded.readings.times_ns)
+        self._counters.counts["rows"] += len(recorded.readings.times_ns)
         if self._progress:
-            self._progress[0](self._tally.counts["rows"], self._progress[1])
+            self._progress[0](self._counters.counts["rows"], self._progress[1])
 
     def _take(self) -> Iterator[Frames]:
-        for frames in self._host.take():
+        for frames in self._node_set.take():
             self._links.count(frames)
-            if self._host.leaves(frames):
+            if self._node_set.leaves(frames):
                 yield frames
         with self._store.transaction():
-            self._host.save()
-        self._host.saved()
+            self._node_set.save()
+        self._node_set.saved()
 
 
 def _delivery(frames: Frames) -> Delivery:
     return Delivery(frames.site, [(frames.node, payload) for payload in frames.payloads])
 
 
-def predict_finite(frames: Stream[Any], catalogue: Catalogue, finals: Finals, tally: Tally) -> None:
+def predict_finite(
+    frames: Stream[Any], catalogue: Catalogue, results: ReplayResults, counters: Counters
+) -> None:
     """Add the cloud's steps to a flow of finite frames, and run it."""
     with ExitStack() as stack:
 
         def gather(it: Predictions | DeadLetter) -> None:
             if isinstance(it, DeadLetter):
-                it.note(tally)
+                it.note(counters)
             else:
-                finals.add(it)
+                results.add(it)
 
         def open_shard(resumed: None) -> Shard:
-            return stack.enter_context(closing(Shard(catalogue, 0.0, None, None, tally)))
+            return stack.enter_context(closing(Shard(catalogue, 0.0, None, None, counters)))
 
-        results = predictions_from(frames, catalogue, 1, open_shard, tally, ROWS_A_TABLE)
-        op.output("gather", results, CallSink(gather))
+        made = predictions_from(frames, catalogue, 1, open_shard, counters, ROWS_A_TABLE)
+        op.output("gather", made, CallSink(gather))
         run_flow(frames.flow())
 
 
 def _conclude(
-    finals: Finals, writer: TableWriter | None, links: Links, tally: Tally, began_s: float
+    results: ReplayResults,
+    writer: TableWriter | None,
+    links: Links,
+    counters: Counters,
+    began_s: float,
 ) -> Replay:
-    tables = finals.tables()
+    tables = results.tables()
     kept = [next(tables)]
     with writer or nullcontext():
         for table in tables:
@@ -208,12 +216,12 @@ def _conclude(
         if writer and not writer.rows:
             writer.write(kept[0])
     predictions = with_times(pl.concat(kept))
-    summary = finals.summary() | links.summary()
+    summary = results.summary() | links.summary()
     seconds = time.perf_counter() - began_s
-    readings = {name: n for name, n in tally.counts.items() if name.startswith("readings_")}
+    readings = {name: n for name, n in counters.counts.items() if name.startswith("readings_")}
     return Replay(
         predictions,
         summary
-        | {"rows": tally.counts["rows"], **readings, "set_aside": tally.by_cause()}
+        | {"rows": counters.counts["rows"], **readings, "set_aside": counters.by_cause()}
         | {"seconds": seconds, "predictions_per_second": summary["predictions"] / seconds},
     )

@@ -7,14 +7,14 @@ from typing import Any
 
 from thinwire.bundle.bundle import Bundle, BundleLike, load_bundle
 from thinwire.bundle.keys import format_duration
-from thinwire.edge import offers
-from thinwire.edge.mqtt import MqttBroker, MqttConnection
-from thinwire.edge.offers import Offer
-from thinwire.edge.topics import Topics, escape
-from thinwire.flows.ledger import REREAD_AFTER_S, Entry, Ledger, ledger_of
-from thinwire.flows.round_trip import require_connected
+from thinwire.flows.cloud_steps.bundle_log import REREAD_AFTER_S, BundleLog, LogEntry, bundle_log_of
+from thinwire.flows.replay_steps.via_brokers import require_connected
 from thinwire.operators.errors import UserError
-from thinwire.operators.header import MAX_GENERATION
+from thinwire.operators.frames.header import MAX_GENERATION
+from thinwire.transport import offers
+from thinwire.transport.mqtt.connection import MqttBroker, MqttConnection
+from thinwire.transport.offers import Offer
+from thinwire.transport.topics import Topics, escape
 
 _GIVE_UP_AFTER_S = 120.0
 
@@ -36,18 +36,18 @@ def rollout(
     bundle, signer, broker = load_bundle(bundle), offers.signing_key(key), MqttBroker.from_url(mqtt)
     if isinstance(sites, str) or (sites is not None and not [escape(site) for site in sites]):
         raise UserError("expected a list of sites, or None for every site.")
-    with ledger_of(bundle, kafka) as ledger, MqttConnection(broker) as connection:
+    with bundle_log_of(bundle, kafka) as bundle_log, MqttConnection(broker) as connection:
         require_connected(connection)
-        latest = _latest(ledger)
+        latest = _latest(bundle_log)
         if back:
-            bundle = ledger.bundle(_before(latest, ledger).bundle_id)
-        _check_fits(bundle, ledger.bundle(latest.bundle_id))
+            bundle = bundle_log.bundle(_before(latest, bundle_log).bundle_id)
+        _check_fits(bundle, bundle_log.bundle(latest.bundle_id))
         again = latest.generation > 0 and latest.bundle_id == bundle.id and not back
         generation = latest.generation + (not again)
         if generation > MAX_GENERATION:
             raise UserError(f"expected at most {MAX_GENERATION} rollouts. Rename the pipeline.")
-        ledger.record(Entry(generation, bundle.id, sites and list(sites)), bundle)
-        # The cloud looks at the ledger again only so often, and must know before a frame comes.
+        bundle_log.record(LogEntry(generation, bundle.id, sites and list(sites)), bundle)
+        # The cloud looks at the bundle log again only so often, and must know before a frame comes.
         time.sleep(0 if again else 1.2 * REREAD_AFTER_S)
 
         shares = {node: bundle.to_bytes(node) for node in bundle.pipeline.devices}
@@ -64,17 +64,19 @@ def rollout(
     }
 
 
-def _latest(ledger: Ledger) -> Entry:
-    if not ledger.entries:
+def _latest(bundle_log: BundleLog) -> LogEntry:
+    if not bundle_log.entries:
         raise UserError(
-            f'Kafka knows no cloud job of the pipeline "{ledger.base.pipeline.name}", so there is '
-            "nothing to roll out to. Check the name, and start `thinwire cloud` first."
+            f'Kafka knows no cloud job of the pipeline "{bundle_log.base.pipeline.name}", so '
+            "there is nothing to roll out to. Check the name, and start `thinwire cloud` first."
         )
-    return max(reversed(ledger.entries), key=lambda entry: entry.generation)
+    return max(reversed(bundle_log.entries), key=lambda entry: entry.generation)
 
 
-def _before(latest: Entry, ledger: Ledger) -> Entry:
-    earlier = [it for it in ledger.entries if it.generation < latest.generation and not it.sites]
+def _before(latest: LogEntry, bundle_log: BundleLog) -> LogEntry:
+    earlier = [
+        it for it in bundle_log.entries if it.generation < latest.generation and not it.sites
+    ]
     if not earlier:
         raise UserError("--back: there has been no rollout to go back from.")
     return max(reversed(earlier), key=lambda entry: entry.generation)
@@ -123,12 +125,12 @@ def _messages(
 
 def _publish(messages: list[tuple[str, bytes]], connection: MqttConnection) -> None:
     """Have the broker keep each message, and wait until it has said so."""
-    generation, deadline_s = connection.generation, time.monotonic() + _GIVE_UP_AFTER_S
+    connects, deadline_s = connection.connects, time.monotonic() + _GIVE_UP_AFTER_S
     for topic, payload in messages:
         connection.publish(topic, payload, 1, retain=True)
     while connection.unacknowledged and not connection.refusal and time.monotonic() < deadline_s:
         time.sleep(0.01)
     if connection.refusal:
         raise UserError(connection.refusal)
-    if connection.unacknowledged or not connection.connected or connection.generation != generation:
+    if connection.unacknowledged or not connection.connected or connection.connects != connects:
         raise ConnectionError("the broker did not take the whole rollout. Run it again.")

@@ -8,18 +8,18 @@ from typing import Any
 
 from thinwire.bundle.bundle import BundleLike, load_bundle
 from thinwire.bundle.keys import parse_duration
-from thinwire.edge.notices import Notice, is_notice, read_notice
-from thinwire.edge.tally import Tally
-from thinwire.edge.topics import Topics
-from thinwire.flows.catalogue import Catalogue, Checked
-from thinwire.flows.drift_watch import DriftWatch
-from thinwire.flows.kafka_client import KafkaCluster
-from thinwire.flows.kafka_reader import KafkaReader, extent_of, reached_by_user
-from thinwire.flows.ledger import ledger_of
-from thinwire.flows.records import Delivery, read_record
+from thinwire.flows.cloud_steps.bundle_log import bundle_log_of
+from thinwire.flows.cloud_steps.catalogue import Catalogue, Checked
+from thinwire.flows.cloud_steps.drift_watch import DriftWatch
 from thinwire.operators.blocks import Evidence
 from thinwire.operators.errors import BadData
-from thinwire.recordings.spool import site_order
+from thinwire.recordings.ordering.spool import site_order
+from thinwire.runtime.counters import Counters
+from thinwire.transport.kafka.cluster import KafkaCluster
+from thinwire.transport.kafka.reader import KafkaReader, extent_of, reached_by_user
+from thinwire.transport.kafka.records import Delivery, read_record
+from thinwire.transport.notices import Notice, is_notice, read_notice
+from thinwire.transport.topics import Topics
 
 LOOK_BACK_NS = 600 * 10**9
 _Ranges = list[tuple[int, int]]
@@ -36,7 +36,7 @@ class _Seen:
     present: _Ranges = field(default_factory=list)
     never_arrived: list[str] = field(default_factory=list)
     refusal: str | None = None
-    edition: tuple[int, str] | tuple[None, None] = (None, None)
+    version: tuple[int, str] | tuple[None, None] = (None, None)
     """The newest that it has sent frames of."""
 
 
@@ -48,7 +48,7 @@ class Fleet:
         self._bundle = catalogue.base
         self._pipeline = catalogue.base.pipeline
         self._sites: dict[str, dict[str, _Seen]] = {}
-        self._drift = DriftWatch(catalogue, Tally(quiet=True), most_stride=1)
+        self._drift = DriftWatch(catalogue, Counters(quiet=True), most_stride=1)
 
     def add(self, deliveries: list[Delivery]) -> None:
         checked = []
@@ -74,7 +74,7 @@ class Fleet:
             for device, seen in self._sites[site].items():
                 row = {"site": site, "device": device, "payload_bytes": seen.payload_bytes}
                 row |= dict.fromkeys(("last_seen_s", "lag_s", "clock_offset_s", "missing_share"))
-                row["generation"], row["bundle"] = seen.edition
+                row["generation"], row["bundle"] = seen.version
                 row |= self._drift.figures(site, device)
                 if seen.arrived_ns is not None:
                     row["last_seen_s"] = (now_ns - seen.arrived_ns) / 1e9
@@ -93,12 +93,12 @@ class Fleet:
         return self._sites[site].setdefault(device, _Seen())
 
     def _hear_all(self, frame: Checked, arrived_ns: int) -> None:
-        site, edition, slot, _, (start, stop, _, _, _, stated), _ = frame
-        node = self._catalogue.bundle(edition[1]).inputs[slot]
+        site, version, slot, _, (start, stop, _, _, _, stated), _ = frame
+        node = self._catalogue.bundle(version[1]).inputs[slot]
         for device, evidence in zip(node.devices, stated or node.frames.all_present, strict=True):
             if evidence != Evidence.SILENT:
                 seen = self._seen(site, device)
-                seen.edition = max(edition, seen.edition, key=lambda it: it[0] or 0)
+                seen.version = max(version, seen.version, key=lambda it: it[0] or 0)
                 self._hear(seen, range(start, stop), evidence, arrived_ns)
 
     def _note(self, site: str, node: str, notice: Notice) -> None:
@@ -164,9 +164,9 @@ def watch(
     topic = Topics(bundle.pipeline.name).kafka_frames
     with reached_by_user():
         _, starts, stops = extent_of(cluster, topic, since_ns)
-        reader = KafkaReader(cluster, topic, starts, Tally())
-    with closing(reader), ledger_of(bundle, kafka) as ledger:
-        fleet, due_s = Fleet(ledger), 0.0
+        reader = KafkaReader(cluster, topic, starts, Counters())
+    with closing(reader), bundle_log_of(bundle, kafka) as bundle_log:
+        fleet, due_s = Fleet(bundle_log), 0.0
         while True:
             records = [read_record(it) for number in starts for it in reader.take(number, 1 << 20)]
             fleet.add([record for record in records if isinstance(record, Delivery)])

@@ -15,13 +15,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from thinwire.bundle.pipeline import Pipeline, PipelineLike, load_pipeline
-from thinwire.edge.credentials import INLINE
-from thinwire.edge.topics import Topics, escape
-from thinwire.infra import authority, secret_files
-from thinwire.infra.authority import Identity
-from thinwire.infra.broker_settings import BrokerSettings
-from thinwire.infra.rights import Right, acl_file, job_rights, node_rights, rollout_rights
+from thinwire.infra.enrolment import authority, secret_files
+from thinwire.infra.enrolment.authority import Identity
+from thinwire.infra.enrolment.broker_settings import BrokerSettings
+from thinwire.infra.enrolment.rights import Right, acl_file, job_rights, node_rights, rollout_rights
 from thinwire.operators.errors import UserError, suggest
+from thinwire.transport.credentials import INLINE
+from thinwire.transport.topics import Topics, escape
 
 FORMAT = 1
 MAX_USERS = 1_000_000

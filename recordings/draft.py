@@ -14,11 +14,11 @@ import numpy as np
 from thinwire.bundle.keys import UNITS_NS, Keys, format_duration
 from thinwire.bundle.pipeline import MIN_STEP_NS, SECOND_NS, load_pipeline
 from thinwire.bundle.recording_spec import RecordingSpec
-from thinwire.operators.channels import Channel
 from thinwire.operators.errors import UserError
-from thinwire.recordings.guess_devices import as_name, guess_devices, shared_start
-from thinwire.recordings.guess_layout import Guess, guess_layout
-from thinwire.recordings.habits import Habit, observe
+from thinwire.operators.features.channels import Channel
+from thinwire.recordings.drafting.column_profile import ColumnProfile, observe
+from thinwire.recordings.drafting.guess_devices import as_name, guess_devices, shared_start
+from thinwire.recordings.drafting.guess_layout import Guess, guess_layout
 from thinwire.recordings.recording import Recording, RecordingsLike
 
 _RECORDING_KEYS = [field.name for field in fields(RecordingSpec)]
@@ -54,8 +54,8 @@ def draft_pipeline(
         target = recording.require(keys["target"].value)
         keys["target"] = Guess(target)
 
-    habits, left_out = _choose_channels(recording, target)
-    timed = {channel: habit for channel, habit in habits.items() if len(habit.gaps_ns)}
+    profiles, left_out = _choose_channels(recording, target)
+    timed = {channel: profile for channel, profile in profiles.items() if len(profile.gaps_ns)}
     if step_ns is None:
         step_ns, reason = _guess_step(list(timed.values()))
         top["step"] = Guess(format_duration(step_ns), reason)
@@ -65,10 +65,10 @@ def draft_pipeline(
         "max_delay": _guess_max_delay(step_ns),
     } | top
     holds = {} if "hold" in top else _guess_holds(timed, step_ns)
-    if len(holds) == len(habits) and len(set(holds.values())) == 1:
+    if len(holds) == len(profiles) and len(set(holds.values())) == 1:
         top["hold"], holds = next(iter(holds.values())), {}
 
-    devices = guess_devices(list(habits), recording.devices)
+    devices = guess_devices(list(profiles), recording.devices)
     columns = sorted((column.casefold(), column) for column in recording.columns)
     tables = {"": top, "recording": {key: keys[key] for key in _RECORDING_KEYS if key in keys}}
     for device, channels in devices.items():
@@ -84,7 +84,7 @@ def draft_pipeline(
 
 def _choose_channels(
     recording: Recording, target: str | None
-) -> tuple[dict[str, Habit], dict[str, list[str]]]:
+) -> tuple[dict[str, ColumnProfile], dict[str, list[str]]]:
     """Return the columns that are worth a channel, and the others by reason."""
     channels, reasons = [], {}
     for column in recording.columns:
@@ -92,25 +92,25 @@ def _choose_channels(
             reasons[column] = "being neither numbers nor categories"
         else:
             channels.append(Channel(column, recording.categories(column)))
-    habits = observe(recording, channels)
-    goal = habits.pop(target) if target else None
+    profiles = observe(recording, channels)
+    goal = profiles.pop(target) if target else None
     if goal is not None and not goal.readings:
         raise UserError(f'{recording.label}: the target, "{target}", is empty in every row.')
-    for column, habit in habits.items():
-        if not habit.readings:
+    for column, profile in profiles.items():
+        if not profile.readings:
             reasons[column] = "being empty"
-        elif habit.low == habit.high:
+        elif profile.low == profile.high:
             reasons[column] = "never changing"
-        elif habit.is_counter:
+        elif profile.is_counter:
             reasons[column] = "only counting rows or time"
-        elif goal is not None and habit.restates(goal):
+        elif goal is not None and profile.restates(goal):
             reasons[column] = "restating the target"
-        elif habit.is_text and habit.high > max(habit.readings / 2, 50):
+        elif profile.is_text and profile.high > max(profile.readings / 2, 50):
             reasons[column] = "being free text"
     left_out: dict[str, list[str]] = {}
     for column, reason in reasons.items():
         left_out.setdefault(reason, []).append(column)
-    kept = {column: habit for column, habit in habits.items() if column not in reasons}
+    kept = {column: profile for column, profile in profiles.items() if column not in reasons}
     if not kept:
         why = "; ".join(f"{', '.join(names)} for {reason}" for reason, names in left_out.items())
         raise UserError(
@@ -125,14 +125,14 @@ def _guess_name(recording: Recording) -> str:
     return as_name(shared_start([path.name.split(".")[0] for path in paths if path]), "sensors")
 
 
-def _guess_step(habits: Sequence[Habit]) -> tuple[int, str]:
-    if not habits:
+def _guess_step(profiles: Sequence[ColumnProfile]) -> tuple[int, str]:
+    if not profiles:
         raise UserError("no channel has readings at two times, so the step is unknown. Set step.")
-    regular = [habit for habit in habits if habit.is_regular]
+    regular = [profile for profile in profiles if profile.is_regular]
     if not regular:
-        period_ns = float(np.median([habit.period_ns for habit in habits]))
+        period_ns = float(np.median([profile.period_ns for profile in profiles]))
         return _round_down(period_ns, 1), "Readings come at no fixed rate; this is a usual gap."
-    fastest = min(regular, key=lambda habit: habit.period_ns)
+    fastest = min(regular, key=lambda profile: profile.period_ns)
     period_ns = fastest.period_ns
     if period_ns >= MIN_STEP_NS and np.mean(np.abs(fastest.gaps_ns - period_ns) <= 1) > 0.9:
         return round(period_ns), "The time from one reading to the next."
@@ -158,16 +158,18 @@ def _guess_max_delay(step_ns: int) -> Guess:
     return Guess(format_duration(ticks * step_ns), reason)
 
 
-def _guess_holds(habits: Mapping[str, Habit], step_ns: int) -> dict[str, Guess]:
+def _guess_holds(profiles: Mapping[str, ColumnProfile], step_ns: int) -> dict[str, Guess]:
     holds = {}
-    for channel, habit in habits.items():
-        longest_ns = float(np.quantile(habit.gaps_ns, 0.9))
-        if longest_ns <= 1.5 * step_ns or (habit.is_regular and habit.period_ns <= 1.5 * step_ns):
+    for channel, profile in profiles.items():
+        longest_ns = float(np.quantile(profile.gaps_ns, 0.9))
+        if longest_ns <= 1.5 * step_ns or (
+            profile.is_regular and profile.period_ns <= 1.5 * step_ns
+        ):
             continue
-        if not habit.is_regular and habit.repeats < 0.05 * habit.readings:
+        if not profile.is_regular and profile.repeats < 0.05 * profile.readings:
             holds[channel] = Guess("until_change", "It seems to report only when it changes.")
         else:
-            gap_ns = habit.period_ns if habit.is_regular else longest_ns
+            gap_ns = profile.period_ns if profile.is_regular else longest_ns
             hold = format_duration(round(3 * gap_ns / step_ns) * step_ns)
             holds[channel] = Guess(hold, "Readings are rarer than ticks, so each is kept a while.")
     return holds

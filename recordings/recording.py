@@ -17,18 +17,24 @@ import polars as pl
 
 from thinwire.bundle.recording_spec import RecordingSpec
 from thinwire.operators.blocks import Floats, Ints, Readings
-from thinwire.operators.channels import Channel
 from thinwire.operators.errors import UserError
-from thinwire.recordings.cells import MAX_CATEGORIES, CellReader, Profile, find_gone, is_scalar
-from thinwire.recordings.kept import with_kept
-from thinwire.recordings.layout import Chunk, Layout, Origin
-from thinwire.recordings.sources import RecordingsLike, open_tables
-from thinwire.recordings.spool import Spool
-from thinwire.recordings.stash import Stash
-from thinwire.recordings.survey import Survey
-from thinwire.recordings.table import ROW, Names, Table, hint
-from thinwire.recordings.times import settle_day_first
-from thinwire.recordings.widen import stack, stretches, widen
+from thinwire.operators.features.channels import Channel
+from thinwire.recordings.columns.cells import (
+    MAX_CATEGORIES,
+    CellReader,
+    Profile,
+    find_gone,
+    is_scalar,
+)
+from thinwire.recordings.columns.layout import Chunk, Origin, TableLayout
+from thinwire.recordings.columns.times import settle_day_first
+from thinwire.recordings.edge_records import with_kept
+from thinwire.recordings.ordering.spool import Spool
+from thinwire.recordings.ordering.stash import Stash
+from thinwire.recordings.ordering.survey import Survey
+from thinwire.recordings.ordering.to_blocks import stack, stretches, widen
+from thinwire.recordings.tables.sources import RecordingsLike, open_tables
+from thinwire.recordings.tables.table import ROW, Names, Table, hint
 
 __all__ = ["Recording", "RecordingStatistics", "RecordingsLike", "open_recording"]
 
@@ -68,7 +74,7 @@ class Recording:
 
     def __init__(self, tables: Sequence[Table], spec: RecordingSpec, step_ns: int | None) -> None:
         self._spec = spec
-        self.layouts = [Layout(table, spec, step_ns) for table in tables]
+        self.layouts = [TableLayout(table, spec, step_ns) for table in tables]
         settle_day_first([layout.clock for layout in self.layouts if layout.clock])
         self._stash = Stash()
         self._survey = Survey(self.layouts, spec, step_ns, self._stash)
@@ -161,7 +167,7 @@ class Recording:
             places[: len(indices), group] = indices
         readers: dict[tuple[str, int], CellReader] = {}
 
-        def read(layout: Layout, feed: _Feed, chunk: Chunk) -> list[pl.Series]:
+        def read(layout: TableLayout, feed: _Feed, chunk: Chunk) -> list[pl.Series]:
             slots, rows = [], chunk.cells[ROW]
             for index in held[feed.group]:
                 source, key = feed.columns[columns[index]], (layout.table.label, index)
@@ -189,8 +195,8 @@ class Recording:
 
     def _sorted(
         self,
-        chunks: Iterator[tuple[Layout, _Feed, Chunk]],
-        read: Callable[[Layout, _Feed, Chunk], list[pl.Series]],
+        chunks: Iterator[tuple[TableLayout, _Feed, Chunk]],
+        read: Callable[[TableLayout, _Feed, Chunk], list[pl.Series]],
         width: int,
     ) -> Iterator[tuple[pl.DataFrame, Ints, list[pl.Series]]]:
         if self._survey.in_order and len(self._groups) == 1:
@@ -209,7 +215,9 @@ class Recording:
             for rows in spool.sorted():
                 yield rows, rows["group"].to_numpy(), rows.get_columns()[3:]
 
-    def _chunks(self, columns: set[str], spelt: set[str]) -> Iterator[tuple[Layout, _Feed, Chunk]]:
+    def _chunks(
+        self, columns: set[str], spelt: set[str]
+    ) -> Iterator[tuple[TableLayout, _Feed, Chunk]]:
         """Yield the cells of `columns`. Numbers in those of `spelt` stay as they were written."""
         for layout, feeds in zip(self.layouts, self._feeds, strict=True):
             pairs = [pair for feed in feeds.values() for pair in feed.columns.items()]
@@ -224,7 +232,7 @@ class Recording:
                 # Each generator lets go of its chunk, so that two are never in memory at once.
                 del whole, chunk
 
-    def _name_feeds(self, layout: Layout, origins: Collection[Origin]) -> dict[Origin, _Feed]:
+    def _name_feeds(self, layout: TableLayout, origins: Collection[Origin]) -> dict[Origin, _Feed]:
         feeds, earlier = {}, Names(self._dtypes)
         for origin in origins:
             given, columns = layout.channels(origin), {}

@@ -8,7 +8,7 @@ import numpy as np
 from tests import sensors
 from thinwire.bundle.bundle import Bundle
 from thinwire.bundle.pipeline import load_pipeline
-from thinwire.factoring.answering import placed
+from thinwire.factoring.offload.answering import placed
 from thinwire.factoring.table import feature_table
 from thinwire.factoring.train import train
 from thinwire.recordings.simulator import simulated_pipeline

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from thinwire.infra.kafka import Kafka
-from thinwire.infra.mosquitto import Mosquitto
-from thinwire.infra.server import NotInstalled
+from thinwire.infra.servers.kafka import Kafka
+from thinwire.infra.servers.mosquitto import Mosquitto
+from thinwire.infra.servers.server import NotInstalled
 
 settings.register_profile(
     "thinwire",

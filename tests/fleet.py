@@ -14,10 +14,10 @@ from urllib.parse import urlsplit
 import polars as pl
 from bytewax.inputs import DynamicSource, StatelessSourcePartition
 
-from thinwire.edge.tally import Tally
-from thinwire.flows.kafka_client import KafkaCluster
-from thinwire.flows.kafka_reader import KafkaReader
-from thinwire.flows.running import soon
+from thinwire.runtime.counters import Counters
+from thinwire.runtime.lifecycle import soon
+from thinwire.transport.kafka.cluster import KafkaCluster
+from thinwire.transport.kafka.reader import KafkaReader
 
 
 class Running:
@@ -193,7 +193,7 @@ def reading(kafka, topic, partitions=8):
     cluster = KafkaCluster.from_address(kafka.address)
     partitions = cluster.ensure_topic(topic, partitions=partitions)
     offsets = dict.fromkeys(range(partitions), 0)
-    with closing(KafkaReader(cluster, topic, offsets, Tally())) as reader:
+    with closing(KafkaReader(cluster, topic, offsets, Counters())) as reader:
         yield Topic(reader, partitions)
 
 

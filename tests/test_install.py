@@ -17,16 +17,17 @@ from sklearn.tree import DecisionTreeClassifier
 
 from tests.test_layers import LAYERS, ROOT
 from tests.waiting import wait_until
-from thinwire.edge.mqtt import MqttBroker, MqttConnection
 from thinwire.factoring.split import split
-from thinwire.infra.server import free_port
+from thinwire.infra.servers.server import free_port
 from thinwire.recordings.simulator import simulate, simulated_pipeline
+from thinwire.transport.mqtt.connection import MqttBroker, MqttConnection
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
 # The deployment files are used from a checkout.
 NOT_SHIPPED = ["*Dockerfile", "infra/*.yaml", "infra/*.txt", "infra/systemd/*"]
+AT_THE_TOP = ["__init__.py", "py.typed"]
 
 
 def requirements_in(path):
@@ -68,7 +69,7 @@ def repository(tmp_path_factory):
     folder = tmp_path_factory.mktemp("repository")
     for layer in LAYERS:
         shutil.copytree(ROOT / layer, folder / layer, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", ".gitignore"):
+    for name in ("pyproject.toml", "README.md", ".gitignore", *AT_THE_TOP):
         shutil.copy(ROOT / name, folder)
     git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.org"]
     for command in (["init", "-q"], ["add", "."], ["commit", "-q", "--no-gpg-sign", "-m", "All"]):
@@ -86,7 +87,8 @@ def wheel(repository, tmp_path_factory):
 
 
 def test_the_wheel_holds_every_source_file_and_nothing_else(repository, wheel):
-    paths = (path for layer in LAYERS for path in (repository / layer).rglob("*"))
+    paths = [path for layer in LAYERS for path in (repository / layer).rglob("*")]
+    paths += [repository / name for name in AT_THE_TOP]
     expected = {
         f"thinwire/{path.relative_to(repository)}"
         for path in paths

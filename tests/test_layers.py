@@ -1,10 +1,29 @@
 import ast
+import graphlib
+import subprocess
+import sys
+from collections import Counter
+from functools import cache
 from pathlib import Path
 
 import pytest
 
+import thinwire
+
 ROOT = Path(__file__).parents[1]
-LAYERS = ["cli", "flows", "factoring", "infra", "edge", "recordings", "bundle", "operators"]
+LAYERS = [
+    "cli",
+    "flows",
+    "factoring",
+    "infra",
+    "edge",
+    "transport",
+    "runtime",
+    "recordings",
+    "bundle",
+    "operators",
+]
+MOST_FILES = 15
 TRAINING_LIBRARIES = {"jax", "lightgbm", "optax", "sklearn", "skops", "xgboost"}
 INPUT_OUTPUT_AND_CLOCKS = {"bytewax", "kafka", "paho", "socket", "sqlite3", "subprocess", "time"}
 
@@ -47,3 +66,54 @@ def test_importing_a_package_runs_nothing(layer):
         module = ast.parse(path.read_bytes())
         assert ast.get_docstring(module), path
         assert len(module.body) == 1, path
+
+
+@cache
+def import_graph():
+    """For each of our modules, those of ours that it imports."""
+    graph = {}
+    for place, (top, *rest) in (found for layer in LAYERS for found in imports(layer)):
+        own = graph.setdefault(place.partition(".py:")[0], set())
+        candidates = ("/".join(rest), "/".join(rest[:-1])) if top == "thinwire" else ()
+        own.update(it for it in candidates if (ROOT / f"{it}.py").exists())
+    return graph
+
+
+def test_no_files_import_each_other_in_a_circle():
+    order = list(graphlib.TopologicalSorter(import_graph()).static_order())
+    assert order.index("operators/join/join") < order.index("flows/cloud")
+
+
+@pytest.mark.parametrize("job", ["flows/cloud", "flows/bridge"])
+def test_the_cloud_side_takes_nothing_from_edge(job):
+    reached, waiting = set(), {job}
+    while waiting:
+        reached |= waiting
+        waiting = {it for module in waiting for it in import_graph().get(module, ())} - reached
+    assert "transport/kafka/cluster" in reached
+    assert not [module for module in reached if module.startswith("edge/")]
+
+
+def test_a_folder_is_short_enough_to_be_its_own_table_of_contents():
+    tops = [*(it for it in LAYERS if it != "cli"), "benchmarks", "docs", "tests"]
+    files = [
+        it for top in tops for it in (ROOT / top).rglob("[!_]*") if it.suffix in (".py", ".md")
+    ]
+    sizes = Counter(path.parent for path in files)
+    assert not {folder: size for folder, size in sizes.items() if size > MOST_FILES}
+
+
+def test_importing_thinwire_loads_nothing_until_a_name_is_used():
+    script = "import sys, thinwire; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert [it for it in loaded if it.startswith(("thinwire", "numpy"))] == ["thinwire"]
+
+
+def test_the_names_that_editors_see_are_those_that_load():
+    nodes = ast.walk(ast.parse((ROOT / "__init__.py").read_bytes()))
+    ours = [it for it in nodes if isinstance(it, ast.ImportFrom) and "thinwire" in it.module]
+    typed = {alias.name: node.module for node in ours for alias in node.names}
+    assert typed == {name: getattr(thinwire, name).__module__ for name in thinwire.__all__}
+    assert set(typed) <= set(dir(thinwire))
+    with pytest.raises(AttributeError, match="spilt"):
+        thinwire.spilt  # noqa: B018

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from thinwire.bundle.bundle import Bundle, load_bundle
-from thinwire.edge.tally import Tally
-from thinwire.edge.topics import Topics
-from thinwire.flows.kafka_client import KafkaCluster
-from thinwire.flows.kafka_reader import extent_of
-from thinwire.flows.kafka_source import FrameSource
-from thinwire.flows.kafka_writer import KafkaWriter
-from thinwire.flows.running import stopping_on_signals
-from thinwire.operators.revisions import revision
+from thinwire.flows.cloud_steps.source import FrameSource
+from thinwire.operators.join.revisions import revision
+from thinwire.runtime.counters import Counters
+from thinwire.runtime.lifecycle import stopping_on_signals
+from thinwire.transport.kafka.cluster import KafkaCluster
+from thinwire.transport.kafka.reader import extent_of
+from thinwire.transport.kafka.writer import KafkaWriter
+from thinwire.transport.topics import Topics
 
 COMPLETE = revision(0, b"")
 
@@ -38,10 +38,10 @@ def deployed(parser: argparse.ArgumentParser) -> Iterator[tuple[Ends, argparse.N
     parser.add_argument("--state", type=Path, required=True)
     given = parser.parse_args()
     bundle, cluster = load_bundle(given.bundle), KafkaCluster.from_address(given.kafka)
-    topic, tally = Topics(bundle.pipeline.name).kafka_frames, Tally()
+    topic, counters = Topics(bundle.pipeline.name).kafka_frames, Counters()
     with (
         stopping_on_signals() as stop,
-        closing(FrameSource(cluster, topic, extent_of(cluster, topic), tally, stop)) as source,
-        closing(KafkaWriter(cluster, tally, threading.Event())) as writer,
+        closing(FrameSource(cluster, topic, extent_of(cluster, topic), counters, stop)) as source,
+        closing(KafkaWriter(cluster, counters, threading.Event())) as writer,
     ):
         yield Ends(bundle, source, writer, given.state), given

@@ -14,7 +14,7 @@ from benchmarks.baselines.codecs import CODECS, squeeze
 from thinwire.bundle.bundle import Node
 from thinwire.flows.load.jobs import renamed
 from thinwire.flows.load.tape import Body, Tape
-from thinwire.operators.frames import mixed_radix_bytes
+from thinwire.operators.frames.format import mixed_radix_bytes
 
 
 @cache

@@ -21,10 +21,10 @@ from benchmarks.baselines.codecs import CODECS
 from benchmarks.baselines.heads import HEADS
 from benchmarks.baselines.job import COMPLETE, Ends, deployed
 from thinwire.bundle.bundle import Bundle
-from thinwire.edge.topics import Topics
-from thinwire.flows.records import read_record
-from thinwire.flows.running import seldom_collecting
-from thinwire.operators.header import CHECKSUM_BYTES, read_header
+from thinwire.operators.frames.header import CHECKSUM_BYTES, read_header
+from thinwire.runtime.lifecycle import seldom_collecting
+from thinwire.transport.kafka.records import read_record
+from thinwire.transport.topics import Topics
 
 LINGER_S = 0.02
 """As long as still leaves room to meet the latency target that thinwire has."""

@@ -16,11 +16,11 @@ from bytewax.dataflow import Dataflow
 
 from benchmarks.baselines.heads import xgboost_head
 from benchmarks.baselines.job import COMPLETE, Ends, deployed
-from thinwire.edge.topics import Topics
-from thinwire.flows.records import Delivery
-from thinwire.flows.recovery import recovery_in
-from thinwire.flows.running import run_flow
-from thinwire.flows.sinks import DurableSink
+from thinwire.flows.cloud_steps.state_folder import recovery_in
+from thinwire.runtime.lifecycle import run_flow
+from thinwire.runtime.sinks import DurableSink
+from thinwire.transport.kafka.records import Delivery
+from thinwire.transport.topics import Topics
 
 
 class _Output:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from thinwire.factoring.neural.layers import Layer, Weights
-from thinwire.operators.networks import Singles
+from thinwire.operators.models.networks import Singles
 
 _LEAST_RANGE = 0.1
 _GRID_VALUES = 100_000

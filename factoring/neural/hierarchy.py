@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from thinwire.bundle.bundle import Bundle
-from thinwire.factoring.assemble import Piece, assemble
+from thinwire.factoring.measure import spread
 from thinwire.factoring.neural.architectures import Architecture
 from thinwire.factoring.neural.compression import member
 from thinwire.factoring.neural.inputs import Inputs, augmented
@@ -17,11 +17,11 @@ from thinwire.factoring.neural.loop import Draw, Goal
 from thinwire.factoring.neural.onnx_layers import PROBES, export
 from thinwire.factoring.neural.settings import Settings
 from thinwire.factoring.neural.wiring import Sender, receiving
-from thinwire.factoring.report import spread
+from thinwire.factoring.splitting.assemble import Piece, assemble
 from thinwire.factoring.table import FeatureTable
 from thinwire.operators.blocks import Bools, Ints
-from thinwire.operators.history import lagged
-from thinwire.operators.networks import (
+from thinwire.operators.join.history import lagged
+from thinwire.operators.models.networks import (
     FLOAT_BITS,
     Graph,
     NetworkEncoder,

@@ -8,7 +8,7 @@ import numpy as np
 
 from thinwire.factoring.neural.settings import Settings
 from thinwire.factoring.table import FeatureTable
-from thinwire.operators.networks import Scaling, Singles
+from thinwire.operators.models.networks import Scaling, Singles
 
 MAX_CATEGORIES = 64
 """Rarer ones share the input of a category that was never seen."""

@@ -20,8 +20,8 @@ from thinwire.factoring.neural.settings import Settings, check_range, refusal
 from thinwire.factoring.neural.wiring import wire
 from thinwire.factoring.training_task import Task
 from thinwire.operators.errors import UserError
-from thinwire.operators.networks import FLOAT_BITS
-from thinwire.operators.output import Label
+from thinwire.operators.models.networks import FLOAT_BITS
+from thinwire.operators.models.output import Label
 
 DEFAULT_LOOK_BACK = {"lstm": 8, "conv": 16}
 OUR_TEACHER = "auto"
@@ -196,7 +196,7 @@ def train_network(
 
     settings = default_settings(task, kind).changed(choices)
     for_teacher = {"teacher_features": teacher_features, "teacher_classes": teacher_classes}
-    _refuse_idle(kind, teacher, choices | for_teacher | {"save_teacher": save_teacher})
+    refuse_idle(kind, teacher, choices | for_teacher | {"save_teacher": save_teacher})
     architecture, table = build(settings), task.training
     inputs = learn_inputs(table, architecture.windows)
     devices = [owner for owner in inputs if owner]
@@ -256,7 +256,7 @@ def train_monolith(
     return model.bundle(fit(model, task, settings), task.training, name)
 
 
-def _refuse_idle(kind: str, teacher: object, choices: Mapping[str, Any]) -> None:
+def refuse_idle(kind: str, teacher: object, choices: Mapping[str, Any]) -> None:
     """Refuse a choice that would have no effect."""
     needs = {
         "--model lstm": ("lstm" in kind, ["placement"]),

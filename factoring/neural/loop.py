@@ -23,7 +23,7 @@ from thinwire.factoring.table import FeatureTable, moments
 from thinwire.factoring.training_task import Task
 from thinwire.operators.blocks import Floats, Ints
 from thinwire.operators.errors import UserError
-from thinwire.operators.output import Output
+from thinwire.operators.models.output import Output
 
 Draw: TypeAlias = Callable[[Ints, np.random.Generator, bool], Any]
 """Gives the arrays of a batch for (rows, random, whether to augment them)."""

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from thinwire.bundle.bundle import Bundle
-from thinwire.factoring.assemble import Piece, assemble
+from thinwire.factoring.measure import spread
 from thinwire.factoring.neural.compression import member
 from thinwire.factoring.neural.inputs import augmented, learn_inputs
 from thinwire.factoring.neural.jax_layers import JaxLayers
@@ -13,10 +13,10 @@ from thinwire.factoring.neural.layers import Network, Tensor, Weights
 from thinwire.factoring.neural.loop import Draw, Goal
 from thinwire.factoring.neural.onnx_layers import PROBES, export
 from thinwire.factoring.neural.settings import Settings
-from thinwire.factoring.report import spread
+from thinwire.factoring.splitting.assemble import Piece, assemble
 from thinwire.factoring.table import FeatureTable
 from thinwire.operators.blocks import Ints
-from thinwire.operators.networks import MonolithHead, Singles
+from thinwire.operators.models.networks import MonolithHead, Singles
 
 MEASURED_ROWS = 1000
 """Floats need no coding tables, so a few rows are enough to assemble their bundle."""

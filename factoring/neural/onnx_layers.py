@@ -21,7 +21,7 @@ from thinwire.factoring.neural.layers import (
     Weights,
 )
 from thinwire.operators.blocks import Ints
-from thinwire.operators.networks import Graph, Singles, open_session
+from thinwire.operators.models.networks import Graph, Singles, open_session
 
 OPSET = 17
 IR_VERSION = 8

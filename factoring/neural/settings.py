@@ -7,7 +7,7 @@ from numbers import Integral, Real
 from typing import Any, TypeAlias
 
 from thinwire.operators.errors import UserError, suggest
-from thinwire.operators.networks import FLOAT_BITS
+from thinwire.operators.models.networks import FLOAT_BITS
 
 ByDevice: TypeAlias = int | Mapping[str, int] | None
 """One number for all, or numbers by device, with "*" for the rest."""
@@ -40,7 +40,7 @@ _RANGES: dict[str, tuple[type, float, float]] = {
 
 @dataclass(frozen=True)
 class Settings:
-    """docs/networks.md explains each. None leaves it to the kind of model and the task."""
+    """docs/models/networks.md explains each. None leaves it to the kind of model and the task."""
 
     k: ByDevice = None
     bits: ByDevice = None

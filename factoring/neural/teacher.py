@@ -15,15 +15,15 @@ import numpy as np
 
 from thinwire.bundle import archive
 from thinwire.bundle.bundle import Bundle, BundleLike, Part, load_bundle
-from thinwire.factoring.model_files import MAX_BYTES, load_model
+from thinwire.factoring.importers.from_networks import from_onnx, from_sklearn, is_sklearn_network
+from thinwire.factoring.importers.model_files import MAX_BYTES, load_model
+from thinwire.factoring.measure import spread, with_past
 from thinwire.factoring.neural.monolith import MEASURED_ROWS
-from thinwire.factoring.neural.other_networks import from_onnx, from_sklearn, is_sklearn_network
-from thinwire.factoring.report import spread, with_past
 from thinwire.factoring.split import split_table
 from thinwire.factoring.table import FeatureTable
 from thinwire.operators.blocks import Floats
 from thinwire.operators.errors import UserError, suggest
-from thinwire.operators.output import Label, Output, plain_label
+from thinwire.operators.models.output import Label, Output, plain_label
 
 _LEAST_PROBABILITY = 1e-6
 _CHUNK_VALUES = 1 << 22

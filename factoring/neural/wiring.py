@@ -9,7 +9,7 @@ import numpy as np
 from thinwire.bundle.pipeline import Pipeline
 from thinwire.factoring.neural.settings import Settings
 from thinwire.operators.errors import UserError
-from thinwire.operators.networks import FLOAT_BITS, Receiving, Sending
+from thinwire.operators.models.networks import FLOAT_BITS, Receiving, Sending
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from kafka import TopicPartition, errors
 
-from thinwire.flows.kafka_client import KafkaCluster
-from thinwire.flows.kafka_reader import extent_of
-from thinwire.flows.load.answers import Answers
 from thinwire.flows.load.latency import Latencies
+from thinwire.flows.load.read_back import PredictionReader
 from thinwire.flows.load.schedule import Schedule
 from thinwire.operators.errors import UserError
+from thinwire.transport.kafka.cluster import KafkaCluster
+from thinwire.transport.kafka.reader import extent_of
 
 TOLERANCE = 1e-5
 """Absolute up to 1, and relative above."""
@@ -26,7 +26,7 @@ _REST_SHARE = 0.1
 class Checker:
     """The account of one schedule's predictions. Only complete ones are timed and compared."""
 
-    def __init__(self, schedule: Schedule, answers: Answers, max_p99_s: float) -> None:
+    def __init__(self, schedule: Schedule, answers: PredictionReader, max_p99_s: float) -> None:
         self._schedule = schedule
         self._answers = answers
         self._max_p99_s = max_p99_s

@@ -5,18 +5,19 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from itertools import groupby
 
-from thinwire.edge.mqtt import MqttBroker
-from thinwire.edge.outbox import DEFAULT_LIMIT_BYTES, Frame, Outbox
-from thinwire.edge.receipts import FULL, receipt_bytes
-from thinwire.edge.store import Store
-from thinwire.edge.tally import Tally
-from thinwire.edge.topics import RECEIPTS, Topics
-from thinwire.edge.uplink import Uplink
+from thinwire.edge.uplink.outbox import Frame, Outbox
+from thinwire.edge.uplink.sender import Uplink
 from thinwire.flows.load.latency import Latencies
 from thinwire.flows.load.schedule import Schedule
-from thinwire.flows.round_trip import require_connected
+from thinwire.flows.replay_steps.via_brokers import require_connected
 from thinwire.operators.errors import UserError
-from thinwire.operators.wire import Traffic, publish_bytes
+from thinwire.operators.frames.wire_estimate import Traffic, publish_bytes
+from thinwire.runtime.counters import Counters
+from thinwire.runtime.retention import DEFAULT_OUTBOX_BYTES
+from thinwire.runtime.store import Store
+from thinwire.transport.mqtt.connection import MqttBroker
+from thinwire.transport.receipts import FULL, receipt_bytes
+from thinwire.transport.topics import RECEIPTS, Topics
 
 MAX_CONNECTIONS = 1000
 _LINKS_A_CONNECTION = 2000
@@ -35,7 +36,7 @@ class Generator:
         tape, pipeline = schedule.tape, schedule.tape.bundle.pipeline
         self._schedule = schedule
         self._links = [topics.link(site, node) for site in schedule.names for node in tape.nodes]
-        self.tally = Tally()
+        self.counters = Counters()
         self.turns = self.frames = self.body_bytes = self.payload_bytes = 0
         self.lag = Latencies()
         """How long after they were due frames reached their uplink."""
@@ -49,12 +50,12 @@ class Generator:
         with ExitStack() as stack:
             store = stack.enter_context(closing(Store()))
             for _, links in groupby(range(len(self._links)), self._line_of.__getitem__):
-                outbox = Outbox(store, DEFAULT_LIMIT_BYTES // count, self.tally)
+                outbox = Outbox(store, DEFAULT_OUTBOX_BYTES // count, self.counters)
                 uplink = Uplink(
                     broker,
                     [self._links[link] for link in links],
                     outbox,
-                    self.tally,
+                    self.counters,
                     receipts_s=pipeline.receipts_ns / 1e9,
                     keepalive_s=pipeline.keepalive_s,
                 )
@@ -95,7 +96,7 @@ class Generator:
 
     def wire_bytes(self, *, tls: bool) -> int:
         """Estimate the IP bytes so far, had each node a connection of its own."""
-        if not (frames := self.tally.counts["frames_sent"]):
+        if not (frames := self.counters.counts["frames_sent"]):
             return 0
         schedule, links = self._schedule, len(self._links)
         topic_bytes = round(sum(map(len, self._links)) / links)
@@ -104,7 +105,7 @@ class Generator:
         each = min(math.ceil(receipts_s / between_s - 1e-6), FULL)
         return Traffic(
             frames,
-            publish_bytes(topic_bytes, self.tally.counts["payload_bytes_sent"] / frames),
+            publish_bytes(topic_bytes, self.counters.counts["payload_bytes_sent"] / frames),
             round(frames / each),
             publish_bytes(topic_bytes + len(RECEIPTS), receipt_bytes(each)),
             0,

@@ -13,10 +13,10 @@ from kafka.admin import ConfigResource
 
 from thinwire.bundle.bundle import Bundle
 from thinwire.bundle.pipeline import load_pipeline
-from thinwire.edge.topics import Topics
-from thinwire.flows.kafka_client import TIMEOUT_MS, KafkaCluster
-from thinwire.flows.kafka_reader import extent_of
-from thinwire.infra.server import LOOPBACK, Server
+from thinwire.infra.servers.server import LOOPBACK, Server
+from thinwire.transport.kafka.cluster import TIMEOUT_MS, KafkaCluster
+from thinwire.transport.kafka.reader import extent_of
+from thinwire.transport.topics import Topics
 
 RETENTION_MS = 3_600_007
 """An hour, and a mark that no deployment's topic has: only topics with it are ever emptied."""

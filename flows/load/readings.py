@@ -6,12 +6,12 @@ from itertools import groupby
 import numpy as np
 
 from thinwire.bundle.bundle import Bundle, Part
-from thinwire.flows.playback import channels_in
+from thinwire.flows.replay_steps.source import channels_in
 from thinwire.operators.blocks import Floats, Readings, Rows
-from thinwire.operators.channels import Channel
 from thinwire.operators.errors import UserError
-from thinwire.operators.extractor import Extractor
-from thinwire.operators.ticks import to_ticks
+from thinwire.operators.features.channels import Channel
+from thinwire.operators.features.extractor import Extractor
+from thinwire.operators.features.ticks import to_ticks
 from thinwire.recordings.recording import RecordingsLike, open_recording
 
 MOST_TICKS = 20_000

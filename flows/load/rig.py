@@ -7,18 +7,18 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 
-from thinwire.edge.mqtt import MqttBroker
-from thinwire.edge.topics import Topics
-from thinwire.flows.kafka_client import KafkaCluster
-from thinwire.flows.load.answers import Answers
 from thinwire.flows.load.checker import Checker, Listener
 from thinwire.flows.load.generator import Generator
 from thinwire.flows.load.jobs import Job
 from thinwire.flows.load.latency import Latencies
+from thinwire.flows.load.read_back import PredictionReader
 from thinwire.flows.load.schedule import Schedule
 from thinwire.flows.load.stage import Sample, Stage, Thresholds, failures_of, limit_of
 from thinwire.flows.load.tape import Tape
 from thinwire.operators.errors import UserError
+from thinwire.transport.kafka.cluster import KafkaCluster
+from thinwire.transport.mqtt.connection import MqttBroker
+from thinwire.transport.topics import Topics
 
 START_WITHIN_S = 120.0
 LONGEST_DRAIN_S = 120.0
@@ -50,7 +50,7 @@ class Rig:
         self._jobs = jobs
         self._connections = connections
         self._prefix = prefix
-        self._answers = Answers(tape.bundle)
+        self._answers = PredictionReader(tape.bundle)
         tape.warm()
         self._listener = Listener(KafkaCluster.from_address(kafka), self._topics.kafka_predictions)
         self.close = self._listener.close
@@ -234,7 +234,7 @@ class _Run:
             added_latency_s=checker.added.summary(),
             max_p99_s=self._max_p99_s,
             frames=generator.frames,
-            frames_resent=max(generator.tally.counts["frames_sent"] - generator.frames, 0),
+            frames_resent=max(generator.counters.counts["frames_sent"] - generator.frames, 0),
             sent=self._sent,
             body_bytes=generator.body_bytes,
             payload_bytes=generator.payload_bytes,
@@ -243,6 +243,6 @@ class _Run:
             checker_lag_s=checker.behind.quantile(0.99) or 0,
             cores=cores,
             peak_bytes={job.name: usage[1] for job in self._jobs if (usage := job.usage())},
-            set_aside=generator.tally.by_cause(),
+            set_aside=generator.counters.by_cause(),
             samples=self._samples,
         )

@@ -6,8 +6,6 @@ from typing import Any
 
 from thinwire.bundle.bundle import BundleLike, load_bundle
 from thinwire.bundle.keys import parse_duration
-from thinwire.edge.mqtt import MqttBroker, MqttConnection
-from thinwire.flows.kafka_reader import reached_by_user
 from thinwire.flows.load.generator import MAX_CONNECTIONS
 from thinwire.flows.load.jobs import own_jobs, renamed
 from thinwire.flows.load.ramp import highest_held, run_ramp
@@ -15,9 +13,11 @@ from thinwire.flows.load.readings import recorded_features, simulated_features
 from thinwire.flows.load.rig import START_WITHIN_S, Rig, Watcher, plan
 from thinwire.flows.load.stage import Stage, Thresholds
 from thinwire.flows.load.tape import Tape
-from thinwire.flows.round_trip import require_connected
+from thinwire.flows.replay_steps.via_brokers import require_connected
 from thinwire.operators.errors import UserError
 from thinwire.recordings.recording import RecordingsLike
+from thinwire.transport.kafka.reader import reached_by_user
+from thinwire.transport.mqtt.connection import MqttBroker, MqttConnection
 
 DEFAULT_SITES = 10
 RAMP_START_FRAMES = 250

@@ -13,9 +13,9 @@ import numpy as np
 from thinwire.bundle.bundle import Bundle
 from thinwire.operators.blocks import Evidence, Floats, Ints, Partials, Run
 from thinwire.operators.errors import UserError
-from thinwire.operators.family import Outcome
-from thinwire.operators.framer import Framer
-from thinwire.operators.header import CHECKSUM_BYTES, HOLDS, MIXED_RADIX, peek, seal
+from thinwire.operators.frames.framer import Framer
+from thinwire.operators.frames.header import CHECKSUM_BYTES, HOLDS, MIXED_RADIX, peek, seal
+from thinwire.operators.models.interfaces import Outcome
 
 
 class Body(NamedTuple):

@@ -14,7 +14,7 @@ from tests.fleet import Process, reading
 from tests.infra.enrolled import EnrolledBroker
 from tests.waiting import wait_until
 from thinwire.cli.main import COMMANDS, main
-from thinwire.edge.offers import make_key
+from thinwire.transport.offers import make_key
 
 ROWS = sensors.rows(sites=1, ticks=100)
 SITE = ROWS["site"][0]

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 import pytest
 
 from tests.waiting import wait_until
-from thinwire.edge.mqtt import MqttBroker, MqttConnection
-from thinwire.flows.kafka_client import KafkaCluster
-from thinwire.infra.server import port_is_free
+from thinwire.infra.servers.server import port_is_free
+from thinwire.transport.kafka.cluster import KafkaCluster
+from thinwire.transport.mqtt.connection import MqttBroker, MqttConnection
 
 UP = [sys.executable, "-m", "thinwire.cli", "up", "--json"]
 pytestmark = pytest.mark.usefixtures("mosquitto", "kafka")

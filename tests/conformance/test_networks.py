@@ -20,10 +20,10 @@ from tests.fleet import Feed
 from tests.flows.test_jobs import ROWS, site  # noqa: F401
 from tests.waiting import wait_until
 from thinwire.bundle.bundle import load_bundle
-from thinwire.factoring.sent import Sent
+from thinwire.factoring.sent_partials import Sent
 from thinwire.factoring.table import feature_table
 from thinwire.factoring.train import train
-from thinwire.factoring.training_scores import predictions
+from thinwire.factoring.training.scores import predictions
 from thinwire.flows.replay import replay
 from thinwire.recordings.simulator import simulated_pipeline
 
@@ -138,7 +138,7 @@ def test_real_brokers_give_the_predictions_of_one_process(name, mosquitto, kafka
 
 @pytest.mark.parametrize("name", ["mlp", "ppr"])
 def test_silencing_a_device_in_what_was_sent_equals_encoding_again(name, monkeypatch):
-    monkeypatch.setattr("thinwire.factoring.sent._CHUNK_VALUES", 500)
+    monkeypatch.setattr("thinwire.factoring.sent_partials._CHUNK_VALUES", 500)
     made, table = trained_network(name), datasets.simulated().table()
     rows = np.arange(0, len(table), 3)
     once = Sent(made, table, rows)

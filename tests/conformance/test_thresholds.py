@@ -18,7 +18,7 @@ from tests.conformance.small_models import (
     light,
     split_on,
 )
-from thinwire.factoring import forest, from_xgboost
+from thinwire.factoring.importers import forest, from_xgboost
 from thinwire.operators.errors import UserError
 
 pytestmark = pytest.mark.filterwarnings("ignore")

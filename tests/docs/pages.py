@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 TOP = Path(__file__).parents[2]
-PAGES = [TOP / "README.md", TOP / "examples" / "README.md", *sorted(TOP.glob("docs/*.md"))]
+PAGES = [TOP / "README.md", TOP / "examples" / "README.md", *sorted(TOP.glob("docs/**/*.md"))]
+PAGES += [TOP / "CHANGELOG.md", TOP / "CONTRIBUTING.md"]
 
 _FENCE = re.compile(r"^(<!-- not run: [^\n]+ -->\n)?```(\w*)\n(.*?)^```$", re.M | re.S)
 

@@ -21,9 +21,9 @@ import pytest
 from tests.docs.pages import PAGES, examples_of, name_of
 from thinwire.bundle.pipeline import load_pipeline
 from thinwire.cli.main import main
-from thinwire.edge.mapping import load_mapping
+from thinwire.edge.readings.mapping import load_mapping
 from thinwire.factoring.features import features
-from thinwire.infra.server import free_port
+from thinwire.infra.servers.server import free_port
 
 MAKE_DEMO = ["thinwire", "demo", "--keep", "demo"]
 MQTT_PORT, KAFKA_PORT = "11883", "19092"

@@ -7,8 +7,8 @@ from thinwire.factoring.features import features
 from thinwire.factoring.table import feature_table
 from thinwire.operators.blocks import Readings
 from thinwire.operators.errors import UserError
-from thinwire.operators.extractor import Extractor
-from thinwire.operators.ticks import to_ticks
+from thinwire.operators.features.extractor import Extractor
+from thinwire.operators.features.ticks import to_ticks
 from thinwire.recordings.recording import open_recording
 
 HOURS = 300

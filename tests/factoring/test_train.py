@@ -7,9 +7,9 @@ import pytest
 from thinwire.bundle.bundle import load_bundle
 from thinwire.factoring.table import feature_table
 from thinwire.factoring.train import KINDS, train
-from thinwire.factoring.train_examples import examples
-from thinwire.factoring.train_xgboost import Boosting
-from thinwire.factoring.training_scores import predictions
+from thinwire.factoring.training.boosting import Boosting
+from thinwire.factoring.training.examples import examples
+from thinwire.factoring.training.scores import predictions
 from thinwire.factoring.training_task import prepare_task
 from thinwire.operators.errors import UserError
 

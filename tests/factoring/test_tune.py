@@ -6,16 +6,16 @@ import pytest
 
 from tests.factoring.neural.tiny import quick_compilation  # noqa: F401
 from thinwire.bundle.bundle import load_bundle
-from thinwire.factoring import tune_trees
 from thinwire.factoring.neural import kinds
 from thinwire.factoring.table import feature_table
 from thinwire.factoring.train import train
-from thinwire.factoring.train_sklearn import train_forest, train_tree
-from thinwire.factoring.training_scores import predictions
+from thinwire.factoring.training.scores import predictions
+from thinwire.factoring.training.sklearn_models import train_forest, train_tree
 from thinwire.factoring.training_task import prepare_task
 from thinwire.factoring.tune import tune
-from thinwire.factoring.tune_features import narrowed, sent_features
-from thinwire.factoring.tune_search import added_loss
+from thinwire.factoring.tuning import trees
+from thinwire.factoring.tuning.features import narrowed, sent_features
+from thinwire.factoring.tuning.search import added_loss
 from thinwire.flows.replay import replay
 from thinwire.operators.blocks import Evidence, Run
 from thinwire.operators.errors import UserError
@@ -118,7 +118,7 @@ def test_a_linear_model_drops_the_device_that_adds_only_noise(through_gateway):
 
 
 def test_a_winning_scout_is_trained_again_on_all_rows(monkeypatch):
-    monkeypatch.setattr(tune_trees, "SCOUT_ROWS", 600)
+    monkeypatch.setattr(trees, "SCOUT_ROWS", 600)
     trials = tune(PIPELINE, ROWS, model="tree", max_loss=0.05).cloud.report["tuning"]["trials"]
     made = {
         scout: {str(trial["settings"]) for trial in trials[1:] if trial["scout"] == scout}
@@ -138,14 +138,14 @@ def test_encoders_of_raw_values_predict_as_the_model_of_bins_does(model):
     task, fits = prepare_task(PIPELINE, rows), []
 
     def fit(binned):
-        fits.append((tune_trees.boost_once if model == "xgboost" else train_forest)(binned))
+        fits.append((trees.boost_once if model == "xgboost" else train_forest)(binned))
         return fits[-1]
 
-    space = tune_trees.TreeSpace(task, fit, None)
-    settings = tune_trees.Selection(frozenset(task.training.values) - {"d_current"}, bins=4)
+    space = trees.TreeSpace(task, fit, None)
+    settings = trees.Selection(frozenset(task.training.values) - {"d_current"}, bins=4)
     bundle = space.fit(settings, scout=False)
     table = feature_table(PIPELINE, rows, like=task.training)
-    binned = tune_trees._binned(narrowed(table, settings.features), space._edges(settings))
+    binned = trees._binned(narrowed(table, settings.features), space._edges(settings))
     assert "d_current" not in sent_features(bundle)
     edges = [own for node in bundle.inputs for own in node.part.encoder.edges]
     assert np.mean([len(own) + 1 for own in edges]) <= 4.5

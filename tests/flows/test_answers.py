@@ -18,23 +18,23 @@ from tests.fleet import Feed, Link, assert_same
 from tests.flows.test_jobs import ROWS, SITES, site  # noqa: F401
 from tests.waiting import wait_until
 from thinwire.bundle.pipeline import load_pipeline
-from thinwire.edge.generations import assembled
-from thinwire.edge.host import Host, Recorded
-from thinwire.edge.store import Store
-from thinwire.edge.tally import Tally
+from thinwire.edge.nodes.node_set import NodeSet, Recorded
+from thinwire.edge.rollout.generations import assembled
 from thinwire.factoring.split import split
 from thinwire.factoring.train import train
-from thinwire.flows.catalogue import Catalogue
+from thinwire.flows.cloud_steps.catalogue import Catalogue
+from thinwire.flows.cloud_steps.check import FrameChecker
+from thinwire.flows.cloud_steps.predict import predict, to_table
+from thinwire.flows.cloud_steps.shard import Shard
 from thinwire.flows.device import run_edge
-from thinwire.flows.predictions import predict, to_table
-from thinwire.flows.records import Delivery
 from thinwire.flows.replay import replay
-from thinwire.flows.running import read_clocks
-from thinwire.flows.shard import Shard
-from thinwire.flows.sorting import Sorter
 from thinwire.operators.blocks import Readings
 from thinwire.operators.errors import UserError
-from thinwire.operators.tree_walk import PlainTrees
+from thinwire.operators.models.tree_walk import PlainTrees
+from thinwire.runtime.counters import Counters
+from thinwire.runtime.lifecycle import read_clocks
+from thinwire.runtime.store import Store
+from thinwire.transport.kafka.records import Delivery
 
 MODELS = {
     "trees": ("xgboost", "state", {}, {}),
@@ -109,19 +109,19 @@ def test_late_children_revise_a_restarted_gateways_answers_in_any_order(name, tm
     assert share.id == bundle.id
 
     def frames_of(nodes, store, *, recorded=None, received=()):
-        host = Host(share, nodes, store, Tally())
+        node_set = NodeSet(share, nodes, store, Counters())
         if recorded is not None:
             times = recorded["time"].dt.epoch("ns").to_numpy()
             values = recorded.select(sensors.channels()).to_numpy().T.copy()
             readings = Readings(SITES[0], times, tuple(sensors.channels()), values)
             until = int(times[-1]) // sensors.STEP_NS + 1
-            host.read(Recorded(readings, until, last=True), read_clocks())
+            node_set.read(Recorded(readings, until, last=True), read_clocks())
         for frames in received:
-            host.receive(frames)
-        host.finish_joins()
-        made = host.take()
+            node_set.receive(frames)
+        node_set.finish_joins()
+        made = node_set.take()
         with store.transaction():
-            host.save()
+            node_set.save()
         return made
 
     with closing(Store()) as first, closing(Store()) as second:
@@ -134,10 +134,12 @@ def test_late_children_revise_a_restarted_gateways_answers_in_any_order(name, tm
 
     expected = answers(replay(in_cloud(name), rows).predictions, "revision")
     for order in (sent, sent[::-1] + sent):
-        catalogue, tally = Catalogue(bundle), Tally()
-        parcels = Sorter(catalogue, 1, tally)([Delivery(SITES[0], [("a", it) for it in order])])
-        with closing(Shard(catalogue, 60.0, None, None, tally)) as shard:
-            ready, _ = shard.on_batch([parcel for _, parcel in parcels])
+        catalogue, counters = Catalogue(bundle), Counters()
+        batches = FrameChecker(catalogue, 1, counters)(
+            [Delivery(SITES[0], [("a", it) for it in order])]
+        )
+        with closing(Shard(catalogue, 60.0, None, None, counters)) as shard:
+            ready, _ = shard.on_batch([batch for _, batch in batches])
         table = pl.concat(map(to_table, predict(catalogue, 1000, ready)))
         finals = table.sort("revision").unique("time", keep="last").sort("time")
         assert_frame_equal(answers(finals, "revision").cast(expected.schema), expected)

@@ -17,7 +17,7 @@ from tests.fleet import Link, Process, assert_same, reading
 from tests.waiting import wait_until
 from thinwire.factoring.split import split
 from thinwire.flows.replay import replay
-from thinwire.infra.server import free_port
+from thinwire.infra.servers.server import free_port
 
 pytestmark = pytest.mark.faults
 

@@ -17,16 +17,16 @@ from kafka import KafkaAdminClient, TopicPartition
 from tests import sensors
 from tests.fleet import Feed, Link, Running, assert_same, reading
 from tests.waiting import wait_until
-from thinwire.edge.mqtt import MqttBroker, MqttConnection
 from thinwire.flows.bridge import run_bridge
 from thinwire.flows.cloud import run_cloud
 from thinwire.flows.device import run_edge
-from thinwire.flows.kafka_client import KafkaCluster
-from thinwire.flows.kafka_reader import extent_of
 from thinwire.flows.replay import recompute, replay
 from thinwire.flows.status import status
-from thinwire.infra.server import free_port
+from thinwire.infra.servers.server import free_port
 from thinwire.operators.errors import UserError
+from thinwire.transport.kafka.cluster import KafkaCluster
+from thinwire.transport.kafka.reader import extent_of
+from thinwire.transport.mqtt.connection import MqttBroker, MqttConnection
 
 ROWS = sensors.rows(sites=2, ticks=150, seed=1)
 SITES = ROWS["site"].unique().sort().to_list()

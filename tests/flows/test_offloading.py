@@ -16,14 +16,14 @@ from tests.flows.test_jobs import ROWS, SITES, site  # noqa: F401
 from tests.waiting import wait_until
 from thinwire.bundle.bundle import parse_bundle
 from thinwire.cli.replay import command
-from thinwire.factoring.answering import exit_inputs
+from thinwire.factoring.offload.answering import exit_inputs
 from thinwire.factoring.table import feature_table
 from thinwire.factoring.train import train
-from thinwire.factoring.training_scores import predictions
+from thinwire.factoring.training.scores import predictions
 from thinwire.flows.cloud import run_cloud
-from thinwire.flows.link_replay import read_trace
 from thinwire.flows.replay import replay
-from thinwire.infra.rights import job_rights, node_rights
+from thinwire.flows.replay_steps.link_trace import read_trace
+from thinwire.infra.enrolment.rights import job_rights, node_rights
 from thinwire.operators.errors import UserError
 
 TRACE = "seconds,kbit_s,round_trip_ms\n0,500,40\n2,0,\n5,2000,20\n"

@@ -11,17 +11,17 @@ from bytewax.testing import TestingSource
 
 from benchmarks import workload
 from tests import sensors
-from thinwire.edge.host import Host, Recorded
-from thinwire.edge.store import Store
-from thinwire.edge.tally import Tally
-from thinwire.flows.catalogue import Catalogue
-from thinwire.flows.finals import Finals
-from thinwire.flows.playback import channels_in
-from thinwire.flows.records import Delivery
+from thinwire.edge.nodes.node_set import NodeSet, Recorded
+from thinwire.flows.cloud_steps.catalogue import Catalogue
 from thinwire.flows.replay import predict_finite, replay
-from thinwire.flows.running import read_clocks
+from thinwire.flows.replay_steps.results import ReplayResults
+from thinwire.flows.replay_steps.source import channels_in
 from thinwire.operators.errors import UserError
 from thinwire.recordings.recording import open_recording
+from thinwire.runtime.counters import Counters
+from thinwire.runtime.lifecycle import read_clocks
+from thinwire.runtime.store import Store
+from thinwire.transport.kafka.records import Delivery
 
 ROWS = sensors.rows(sites=3, ticks=400, seed=3)
 
@@ -47,16 +47,16 @@ def test_the_reference_workload_is_exact_and_small_in_process_and_through_broker
 
 def test_shuffled_and_duplicated_frames_give_the_same_predictions():
     bundle = sensors.bundle()
-    host = Host(bundle, sensors.DEVICES, Store(), Tally())
+    node_set = NodeSet(bundle, sensors.DEVICES, Store(), Counters())
     recording = open_recording(ROWS, bundle.pipeline.recording)
     for block in recording.blocks(channels_in(recording, bundle.parts.values())):
-        host.read(Recorded(block, 0, last=True), read_clocks())
-    frames = [Delivery(it.site, [(it.node, p)]) for it in host.take() for p in it.payloads] * 2
+        node_set.read(Recorded(block, 0, last=True), read_clocks())
+    frames = [Delivery(it.site, [(it.node, p)]) for it in node_set.take() for p in it.payloads] * 2
     random.Random(0).shuffle(frames)
-    with Finals(bundle) as finals:
+    with ReplayResults(bundle) as results:
         stream = op.input("frames", Dataflow("shuffled"), TestingSource(frames, 7))
-        predict_finite(stream, Catalogue(bundle), finals, Tally())
-        shuffled = pl.concat(finals.tables())
+        predict_finite(stream, Catalogue(bundle), results, Counters())
+        shuffled = pl.concat(results.tables())
     assert shuffled.drop("time").equals(replay(bundle, ROWS).predictions.drop("time"))
 
 

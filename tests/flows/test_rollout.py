@@ -11,9 +11,6 @@ import xgboost
 from tests import sensors
 from tests.fleet import Feed, Link, Process, Running, assert_same, reading
 from tests.waiting import wait_until
-from thinwire.edge import offers
-from thinwire.edge.mqtt import MqttBroker, MqttConnection
-from thinwire.edge.topics import Topics
 from thinwire.factoring.features import features
 from thinwire.factoring.split import split
 from thinwire.flows.bridge import run_bridge
@@ -23,6 +20,9 @@ from thinwire.flows.replay import replay
 from thinwire.flows.rollout import rollout
 from thinwire.flows.status import status
 from thinwire.operators.errors import UserError
+from thinwire.transport import offers
+from thinwire.transport.mqtt.connection import MqttBroker, MqttConnection
+from thinwire.transport.topics import Topics
 
 pytestmark = pytest.mark.rollout
 

@@ -7,10 +7,10 @@ from unittest import mock
 
 import pytest
 
-from thinwire.edge.mqtt import MqttBroker, MqttConnection
 from thinwire.infra.enrol import enrol
-from thinwire.infra.mosquitto import find_mosquitto
-from thinwire.infra.server import LOOPBACK, NotInstalled, Server
+from thinwire.infra.servers.mosquitto import find_mosquitto
+from thinwire.infra.servers.server import LOOPBACK, NotInstalled, Server
+from thinwire.transport.mqtt.connection import MqttBroker, MqttConnection
 
 
 def read_environment_file(path):

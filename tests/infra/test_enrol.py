@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from tests.infra.enrolled import EnrolledBroker, read_environment_file
 from tests.waiting import wait_until
-from thinwire.edge.topics import Topics, escape
-from thinwire.infra import authority
 from thinwire.infra.enrol import enrol
+from thinwire.infra.enrolment import authority
 from thinwire.operators.errors import UserError
+from thinwire.transport.topics import Topics, escape
 
 PIPELINE = {
     "name": "p",

@@ -6,7 +6,7 @@ import numpy as np
 
 from thinwire.bundle.keys import Keys
 from thinwire.bundle.recording_spec import parse_recording
-from thinwire.operators.channels import Channel
+from thinwire.operators.features.channels import Channel
 from thinwire.recordings.recording import open_recording
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from thinwire.bundle.feature_spec import matching
 from thinwire.bundle.pipeline import load_pipeline
-from thinwire.operators.channels import Channel
+from thinwire.operators.features.channels import Channel
 from thinwire.recordings.recording import open_recording
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

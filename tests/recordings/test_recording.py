@@ -10,11 +10,12 @@ import polars as pl
 import pytest
 
 from tests.recordings.reading import ns, opened, rows, saved
-from thinwire.operators.channels import Channel
 from thinwire.operators.errors import UserError
+from thinwire.operators.features.channels import Channel
 from thinwire.recordings import recording as recording_module
-from thinwire.recordings import spool, table, text_tables, widen
+from thinwire.recordings.ordering import spool, to_blocks
 from thinwire.recordings.simulator import simulate
+from thinwire.recordings.tables import table, text_tables
 
 FIRST, SECOND, THIRD = (f"2024-03-13 10:00:0{second}" for second in range(3))
 CLEAN = f"time,temp,wind\n{FIRST},12.5,NNW\n{SECOND},,S\n{THIRD},1234.25,NNW\n"
@@ -30,7 +31,7 @@ SEMICOLONS = CLEAN.replace(",", ";").replace(".", ",")
 def tiny_chunks(monkeypatch):
     monkeypatch.setattr(table, "CHUNK_ROWS", 37)
     monkeypatch.setattr(text_tables, "CHUNK_BYTES", 4000)
-    monkeypatch.setattr(widen, "BLOCK_ROWS", 11)
+    monkeypatch.setattr(to_blocks, "BLOCK_ROWS", 11)
     monkeypatch.setattr(recording_module, "Spool", lambda: spool.Spool(6000))
 
 

@@ -21,10 +21,10 @@ from thinwire.factoring.table import feature_table
 from thinwire.flows.bridge import run_bridge
 from thinwire.flows.cloud import run_cloud
 from thinwire.flows.device import run_edge
-from thinwire.flows.kafka_client import KafkaCluster
 from thinwire.flows.replay import recompute, replay
 from thinwire.infra.enrol import enrol
-from thinwire.recordings.kept import with_kept
+from thinwire.recordings.edge_records import with_kept
+from thinwire.transport.kafka.cluster import KafkaCluster
 
 FAMILIES = ("xgboost", "lightgbm", "forest", "linear", "mlp", "conv-int8", "answering", "exits")
 SITES = ["site1", "site2"]

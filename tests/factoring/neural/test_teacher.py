@@ -17,7 +17,7 @@ from thinwire.factoring.neural.kinds import train_mlp
 from thinwire.factoring.neural.teacher import read_teacher, soft_labels
 from thinwire.factoring.table import feature_table
 from thinwire.factoring.train import train
-from thinwire.factoring.training_scores import predictions
+from thinwire.factoring.training.scores import predictions
 from thinwire.operators.errors import UserError
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")

@@ -16,27 +16,27 @@ from bytewax.testing import TestingSource as ListSource
 
 from tests import sensors
 from thinwire.bundle.bundle import Bundle
-from thinwire.edge.tally import Tally
-from thinwire.edge.topics import Topics
 from thinwire.factoring.features import features
 from thinwire.factoring.split import split
-from thinwire.flows.catalogue import Catalogue
 from thinwire.flows.cloud import predictions_from
-from thinwire.flows.load.answers import Answers
+from thinwire.flows.cloud_steps.catalogue import Catalogue
+from thinwire.flows.cloud_steps.shard import Shard
+from thinwire.flows.cloud_steps.write import Outputs
 from thinwire.flows.load.checker import Checker
 from thinwire.flows.load.latency import Latencies
+from thinwire.flows.load.read_back import PredictionReader
 from thinwire.flows.load.readings import recorded_features, simulated_features
 from thinwire.flows.load.schedule import Schedule
 from thinwire.flows.load.tape import Tape
-from thinwire.flows.outputs import Outputs
-from thinwire.flows.records import Delivery
 from thinwire.flows.replay import replay
-from thinwire.flows.running import run_flow
-from thinwire.flows.shard import Shard
-from thinwire.flows.sinks import CallSink
 from thinwire.operators.errors import UserError
-from thinwire.operators.frames import peek
+from thinwire.operators.frames.format import peek
 from thinwire.recordings.simulator import simulated_pipeline
+from thinwire.runtime.counters import Counters
+from thinwire.runtime.lifecycle import run_flow
+from thinwire.runtime.sinks import CallSink
+from thinwire.transport.kafka.records import Delivery
+from thinwire.transport.topics import Topics
 
 ON_CHANGE = {"send": "on_change", "heartbeat": "4s"}
 
@@ -77,7 +77,7 @@ def schedule_of(bundle, recording=None, sites=7, seconds=14):
 
 def predicted(schedule, turns=None, one_per_record=False):
     """The Kafka records that the cloud writes for some turns' frames."""
-    tape, records, tally = schedule.tape, [], Tally()
+    tape, records, counters = schedule.tape, [], Counters()
     deliveries = [
         Delivery(
             schedule.names[turn % schedule.sites],
@@ -90,22 +90,22 @@ def predicted(schedule, turns=None, one_per_record=False):
         records.append(SimpleNamespace(key=key, value=value))
 
     kafka, catalogue = SimpleNamespace(is_full=False, send=send), Catalogue(tape.bundle)
-    outputs = Outputs(Topics("t"), kafka, tally, one_per_record=one_per_record)
+    outputs = Outputs(Topics("t"), kafka, counters, one_per_record=one_per_record)
     with ExitStack() as stack:
         frames = op.input("frames", Dataflow("cloud"), ListSource(deliveries, 5))
 
         def open_shard(_):
-            return stack.enter_context(closing(Shard(catalogue, 0.0, None, None, tally)))
+            return stack.enter_context(closing(Shard(catalogue, 0.0, None, None, counters)))
 
-        predictions = predictions_from(frames, catalogue, 1, open_shard, tally)
+        predictions = predictions_from(frames, catalogue, 1, open_shard, counters)
         op.output("write", predictions, CallSink(outputs.write))
         run_flow(frames.flow())
-    assert not tally.by_cause()
+    assert not counters.by_cause()
     return records
 
 
 def checked(schedule, records, now_s=100):
-    checker = Checker(schedule, Answers(schedule.tape.bundle), math.inf)
+    checker = Checker(schedule, PredictionReader(schedule.tape.bundle), math.inf)
     checker.check(records, now_s)
     return checker
 

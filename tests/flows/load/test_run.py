@@ -16,15 +16,15 @@ from thinwire.bundle.bundle import Bundle
 from thinwire.cli.main import main
 from thinwire.flows.bridge import run_bridge
 from thinwire.flows.cloud import run_cloud
-from thinwire.flows.kafka_client import KafkaCluster
-from thinwire.flows.kafka_reader import extent_of
 from thinwire.flows.load import jobs
 from thinwire.flows.load.generator import Generator
 from thinwire.flows.load.ramp import CLOSE_ENOUGH, highest_held, next_rate
 from thinwire.flows.load.report import page, verdict
 from thinwire.flows.load.run import load_test
 from thinwire.operators.errors import UserError
-from thinwire.operators.output import Output
+from thinwire.operators.models.output import Output
+from thinwire.transport.kafka.cluster import KafkaCluster
+from thinwire.transport.kafka.reader import extent_of
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,1 @@
+"""The accuracy of what `train`, `tune` and `refresh` make."""

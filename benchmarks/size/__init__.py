@@ -1,0 +1,1 @@
+"""Bytes, in bodies and on the wire."""

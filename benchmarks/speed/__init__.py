@@ -1,0 +1,1 @@
+"""CPU, memory, rates and latency."""

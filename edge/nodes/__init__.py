@@ -1,0 +1,1 @@
+"""Devices and gateways: readings and children's frames in, frames out."""

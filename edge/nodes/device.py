@@ -1,0 +1,246 @@
+"""One device at one site: readings to ticks, to features, to partials, to frame borders."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from thinwire.bundle.bundle import Node
+from thinwire.bundle.pipeline import SECOND_NS, Pipeline
+from thinwire.edge.offload.answerer import Answerer
+from thinwire.operators.blocks import Readings, Rows
+from thinwire.operators.features.channels import UNTIL_CHANGE, recode
+from thinwire.operators.features.extractor import Extractor
+from thinwire.operators.features.live_order import LiveOrder, Now, Patience, Release, Row
+from thinwire.operators.features.spec import needed_channels
+from thinwire.operators.frames.framer import FramedRun, Framer
+
+_CHANNEL_GRACE_NS = 10 * SECOND_NS
+
+
+class Reached(NamedTuple):
+    """How far a site's readings have come."""
+
+    step: int
+    """The first that has had none."""
+    live: bool
+
+
+class Device:
+    """Takes either blocks of a recording, whose times are trusted, or live readings."""
+
+    def __init__(
+        self, site: str, node: Node, pipeline: Pipeline, answerer: Answerer | None = None
+    ) -> None:
+        """With an `answerer`, the device is alone at its site, and frames its answers."""
+        part, most_ticks = node.part, node.frames.max_ticks
+        assert part.encoder is not None
+        frame_ticks = min(pipeline.frame_ticks, most_ticks)
+        self._part = part
+        self._site = site
+        self._encoder = part.encoder
+        self._answerer = answerer
+        self._pipeline = pipeline
+        self._names = tuple(channel.name for channel in part.channels)
+        hop_ticks = pipeline.features.hop_ticks
+        self._extractor = Extractor(pipeline.step_ns, hop_ticks, part.channels, part.features)
+        self._framer = Framer(frame_ticks, min(pipeline.heartbeat_ticks, most_ticks))
+        held = frozenset(i for i, channel in enumerate(part.channels) if channel.hold_ticks)
+        self._order = LiveOrder(
+            Patience(
+                pipeline.step_ns,
+                pipeline.lateness_ns,
+                pipeline.max_ahead_ns,
+                1 if answerer else frame_ticks * hop_ticks,
+                held,
+                1 + max(it.median_ticks + it.interpolate_ticks for it in part.channels),
+                any(it.hold_ticks >= UNTIL_CHANGE for it in part.channels),
+            )
+        )
+        self._unheard = {self._names.index(name) for name in needed_channels(part.features)}
+        self._first_heard_ns: int | None = None
+        self._news_since_ns: int | None = None
+        self._counted: Counter[str] = Counter()
+        self._lasting = [i for i, it in enumerate(part.channels) if it.hold_ticks >= UNTIL_CHANGE]
+        self._last: dict[int, float | None] = {}
+        """The latest value of each channel that holds until it changes."""
+        self._begins: int | None = None
+        """Ticks before this lack readings from before the device began, and are not sent."""
+
+    def read(self, readings: Readings, until: int) -> list[FramedRun]:
+        """Take a site's recorded rows. `until` is the step below which no more will come."""
+        own = self._own(readings)
+        if self._unheard:
+            self._first_heard_ns = self._first_heard_ns or 1
+            self._unheard = {it for it in self._unheard if self._names[it] not in readings.channels}
+        for index in self._lasting:
+            said = ~np.isnan(own.values[index]) | (own.gone is not None and own.gone[index])
+            for row in np.flatnonzero(said)[-1:]:
+                value = float(own.values[index, row])
+                self._last[index] = value if _is_value(value) else None
+        return self._frame(self._extractor.push(own, until))
+
+    def hear(self, row: Row, now: Now) -> None:
+        """Take a live reading."""
+        if self._unheard:
+            self._first_heard_ns = self._first_heard_ns or now.monotonic_ns
+            self._unheard -= {i for i, value in row.values.items() if _is_value(value)}
+        for index in self._lasting:
+            if (value := row.values.get(index, math.nan)) is None or _is_value(value):
+                self._last[index] = value
+        self._order.add(row, now)
+
+    def succeed(self, old: "Device | None", reached: Reached, now: Now) -> int:
+        """Begin beside the device of an earlier bundle, and return the first tick to be sent."""
+        part, step_ns = self._part, self._pipeline.step_ns
+        read_to, live = reached
+        if old and live:
+            read_to = max(read_to, old._order.next_tick or read_to)
+        held: dict[int, float | None] = {}
+        for index, value in old._last.items() if old else ():
+            assert old is not None
+            channel = old._part.channels[index]
+            if channel.name in self._names and value is not None:
+                mine = self._names.index(channel.name)
+                held[mine] = float(recode(np.array(value), channel, part.channels[mine]))
+        seed = Row((read_to - 1) * step_ns, held)
+        if live:
+            self.hear(seed, now)
+        else:
+            self._last = held
+            for _ in self._extractor.push(self._block([seed]), read_to):
+                pass
+        filters = max(
+            it.median_ticks + it.interpolate_ticks + it.hold_ticks * (it.hold_ticks < UNTIL_CHANGE)
+            for it in part.channels
+        )
+        reach = filters + max(feature.reach_ticks for feature in part.features)
+        self._begins = -(-(read_to + reach) // self._pipeline.features.hop_ticks)
+        return self._begins
+
+    @property
+    def is_live(self) -> bool:
+        return self._order.keeps_wall_time()
+
+    def has_passed(self, tick: int) -> bool:
+        """Whether every tick before `tick` has been framed."""
+        return self._extractor.settled >= tick
+
+    def retire(self) -> list[FramedRun]:
+        """Send the ticks that are final. The device of a later bundle has the rest."""
+        return self._framer.flush()
+
+    def advance(self, now: Now) -> list[FramedRun] | None:
+        """Close the live ticks whose time has passed. None means that nothing has changed."""
+        releases = self._order.release(now)
+        framed_runs = self._extract(releases)
+        if releases and (framed_runs or self._news_since_ns is None):
+            self._news_since_ns = now.monotonic_ns if self._framer.has_news else None
+        since_ns = self._news_since_ns
+        if since_ns is not None and now.monotonic_ns - since_ns > self._longest_hold_ns:
+            self._news_since_ns = None
+            return framed_runs + self._framer.release()
+        return framed_runs if releases else None
+
+    def finish(self, now: Now) -> list[FramedRun]:
+        """Send all that is left, because the readings have ended."""
+        framed_runs = self._extract(self._order.finish(now))
+        return framed_runs + self._frame(self._extractor.flush()) + self._framer.flush()
+
+    def never_arrived(self, now: Now | None) -> list[str]:
+        """The channels that the model needs and that are overdue, or for None not yet seen."""
+        grace_ns = max(_CHANNEL_GRACE_NS, 5 * self._pipeline.step_ns)
+        since_ns = self._first_heard_ns
+        if since_ns is None or (now and now.monotonic_ns - since_ns < grace_ns):
+            return []
+        return [self._names[index] for index in sorted(self._unheard)]
+
+    def take_counts(self) -> tuple[Counter[str], Counter[str]]:
+        """Return what was put right and what was set aside, by cause, since the last call."""
+        totals = Counter(asdict(self._extractor.statistics()))
+        mended, self._counted = totals - self._counted, totals
+        aside, self._order.set_aside = self._order.set_aside, Counter()
+        return mended, aside + Counter(late=mended.pop("late", 0))
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "intake": self._order.state(),
+            "extractor": self._extractor.state(),
+            "framer": self._framer.state(),
+            "succession": (self._last.copy(), self._begins),
+            "unheard": sorted(self._unheard),
+            "live": self._news_since_ns is not None,
+        }
+
+    def restore(self, state: dict[str, Any], now: Now) -> None:
+        self._order.restore(state["intake"], now)
+        self._extractor.restore(state["extractor"])
+        self._framer.restore(state["framer"])
+        self._last, self._begins = state["succession"]
+        self._unheard = set(state["unheard"])
+        self._news_since_ns = now.monotonic_ns if state["live"] else None
+        self.take_counts()
+
+    @property
+    def _longest_hold_ns(self) -> int:
+        """A frame whose last ticks never come is sent as it is after this long."""
+        return self._pipeline.max_delay_ns + self._pipeline.lateness_ns
+
+    def _own(self, readings: Readings) -> Readings:
+        """Pick the device's channels. One that the model does not need may be lacking."""
+        names, given = self._names, readings.channels
+        first = given.index(names[0]) if names[0] in given else 0
+        rows = slice(first, first + len(names))
+        if given[rows] == names:
+            gone = None if readings.gone is None else readings.gone[rows]
+            return Readings(self._site, readings.times_ns, names, readings.values[rows], gone)
+        values = np.full((len(names), len(readings.times_ns)), np.nan)
+        gone = None if readings.gone is None else np.zeros(values.shape, bool)
+        for row, name in enumerate(names):
+            if name in given:
+                values[row] = readings.values[given.index(name)]
+                if gone is not None and readings.gone is not None:
+                    gone[row] = readings.gone[given.index(name)]
+        return Readings(self._site, readings.times_ns, names, values, gone)
+
+    def _extract(self, releases: list[Release]) -> list[FramedRun]:
+        framed_runs = []
+        for rows, until, then_jumps in releases:
+            framed_runs += self._frame(
+                self._extractor.push(self._block(rows) if rows else None, until)
+            )
+            if then_jumps:
+                framed_runs += self._frame(self._extractor.jump()) + self._framer.flush()
+        return framed_runs
+
+    def _block(self, rows: list[Row]) -> Readings:
+        indices = range(len(self._names))
+        cells = [[row.values.get(index, np.nan) for row in rows] for index in indices]
+        gone = None
+        if any(None in line for line in cells):
+            gone = np.array([[cell is None for cell in line] for line in cells])
+        times_ns = np.array([row.time_ns for row in rows], np.int64)
+        return Readings(self._site, times_ns, self._names, np.array(cells, np.float64), gone)
+
+    def _frame(self, chunks: Iterable[Rows]) -> list[FramedRun]:
+        framed_runs = []
+        for rows in chunks:
+            ticks, values, present = rows.ticks, rows.values, rows.present
+            if self._begins is not None:
+                kept = ticks >= self._begins
+                ticks, values, present = ticks[kept], values[:, kept], present[kept]
+                self._begins = None if len(ticks) else self._begins
+            if len(ticks) and self._answerer:
+                codes, asked = self._answerer.answer_rows(self._site, Rows(ticks, values, present))
+                framed_runs += self._framer.push(codes.ticks, codes.values, codes.present)
+                framed_runs += self._framer.release() if asked else []
+            elif len(ticks):
+                framed_runs += self._framer.push(ticks, self._encoder.encode(values), present)
+        return framed_runs + self._framer.settle(self._extractor.settled)
+
+
+def _is_value(value: float | None) -> bool:
+    return value is not None and not math.isnan(value)

@@ -1,0 +1,1 @@
+"""A node that makes its site's predictions itself."""

@@ -1,0 +1,170 @@
+"""The node that sees its whole site, answering for it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import groupby, pairwise
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from thinwire.bundle.bundle import Bundle, Node
+from thinwire.operators.blocks import Bools, Evidence, Ints, Partials, Rows, Run
+from thinwire.operators.join.history import History
+from thinwire.operators.join.join import Joined, stack
+from thinwire.operators.models.interfaces import Outcome
+from thinwire.operators.models.networks import NetworkEncoder, NetworkMerger, Singles
+from thinwire.operators.models.tree_walk import PlainTrees
+from thinwire.operators.models.trees import TreeHead
+from thinwire.operators.offload.policy import Signals
+from thinwire.runtime.store import DiskJoinStore
+
+_EVIDENCE = {True: bytes([Evidence.PRESENT]), False: bytes([Evidence.ABSENT])}
+
+
+class Answered(NamedTuple):
+    """Stretches of one site's ticks, with the node's own best answer for each."""
+
+    bundle: Bundle
+    generation: int
+    joined: list[Joined]
+    ticks: Ints
+    outcome: Outcome
+    offloaded: Bools
+    """Where the cloud was asked, and the node's answer is only to fall back on."""
+
+
+class AnswerHandler(Protocol):
+    """Where a node learns its signals and hands in its answers."""
+
+    def signals(self, site: str, ticks: Ints) -> Signals:
+        """Return what the node knows at some ticks."""
+
+    def take(self, answered: Answered) -> None:
+        """Take answers, the moment that they are made."""
+
+
+class Answerer:
+    """Turns what the top node would have encoded or merged into the codes of its answers."""
+
+    def __init__(
+        self,
+        bundle: Bundle,
+        generation: int,
+        join_store: DiskJoinStore,
+        answer_handler: AnswerHandler | None,
+        *,
+        compiled: bool,
+    ) -> None:
+        assert bundle.answering is not None
+        (self.node,) = bundle.inputs
+        self._bundle = self._model = bundle
+        self._generation = generation
+        self._join_store = join_store
+        self._answer_handler = answer_handler
+        self._layout, self._exits = bundle.answering.layout, bundle.answering.exits
+        self._history = None
+        if self._exits:
+            self._exits.shallow.check()
+            self._exits.deep.check()
+        else:
+            cloud = bundle.cloud
+            if isinstance(cloud.head, TreeHead) and not compiled:
+                plain = replace(cloud, head=PlainTrees(cloud.head))
+                self._model = Bundle(bundle.pipeline, bundle.parts, plain)
+            if cloud.look_back > 1:
+                devices = len(self.node.devices)
+                self._history = History(self.node.silence, devices, cloud.look_back, join_store)
+
+    def answer_rows(self, site: str, rows: Rows) -> tuple[Rows, bool]:
+        """Answer a lone device's features. Return codes, and whether any tick was offloaded."""
+        ticks, present = rows.ticks, rows.present
+        breaks = np.flatnonzero((np.diff(ticks) != 1) | (present[1:] != present[:-1])) + 1
+        joined = []
+        for first, end in pairwise([0, *breaks.tolist(), len(ticks)]):
+            start, stop = int(ticks[first]), int(ticks[end - 1]) + 1
+            run = Run(start, stop, rows.values[:, first:end], _EVIDENCE[bool(present[first])])
+            joined.append(Joined(site, start, stop, [run]))
+        joined = self._answer(joined)
+        ticks, codes = stack(joined)
+        present = np.repeat([it.evidence == _EVIDENCE[True] for it in joined], _lengths(joined))
+        return Rows(ticks, codes, present), bool(self._layout.is_offloaded(codes).any())
+
+    def answer_joined(self, joined: list[Joined]) -> Iterator[Joined]:
+        """Answer what a gateway has joined."""
+        for _, own in groupby(sorted(joined, key=lambda it: it.site), lambda it: it.site):
+            yield from self._answer(list(own))
+
+    def save(self) -> None:
+        """As `NodeSet.save`."""
+        if self._history:
+            self._join_store.apply(self._history.changes())
+
+    def saved(self) -> None:
+        if self._history:
+            self._history.forget()
+
+    def _answer(self, joined: list[Joined]) -> list[Joined]:
+        ticks, given = stack(joined)
+        if self._exits:
+            signals = (
+                self._answer_handler.signals(joined[0].site, ticks)
+                if self._answer_handler
+                else Signals()
+            )
+            outcome, offloaded = self._exits.decide(network_inputs(self.node, given), signals)
+        else:
+            partials = self._partials(given)
+            if self._history:
+                joined = self._windows(self._history, _holding(joined, partials))
+                ticks, partials = stack(joined)
+            outcome, offloaded = self._model.predict(partials, ticks), np.zeros(len(ticks), bool)
+        if self._answer_handler:
+            made = (joined, ticks, outcome, offloaded)
+            self._answer_handler.take(Answered(self._bundle, self._generation, *made))
+
+        shortfalls = np.repeat([it.shortfall for it in joined], _lengths(joined))
+        codes = self._layout.pack(outcome, shortfalls)
+        if offloaded.any():
+            self._layout.offload(codes, offloaded, self._partials(given[:, offloaded]))
+        return _holding(joined, codes)
+
+    def _windows(self, history: History, joined: list[Joined]) -> list[Joined]:
+        windows = history.windows(joined)
+        if self.node.inputs:
+            return windows
+        # A lone device revises nothing, and its frames say only present or absent.
+        last, kept = joined[-1].stop, []
+        for site, start, stop, (run,), _ in windows:
+            if start < (stop := min(stop, last)):
+                evidence = _EVIDENCE[run.evidence == _EVIDENCE[True]]
+                run = run.between(start, stop)._replace(evidence=evidence)
+                kept.append(Joined(site, start, stop, [run]))
+        return kept
+
+    def _partials(self, given: Partials) -> Partials:
+        if self.node.inputs:
+            return self.node.merge(given)
+        assert self.node.part.encoder is not None
+        return self.node.part.encoder.encode(given)
+
+
+def network_inputs(node: Node, given: Partials) -> Singles:
+    """Return what a node's network takes, given a gateway's stacked partials or else features."""
+    network = node.part.merger or node.part.encoder
+    if isinstance(network, NetworkMerger):
+        return network.receiving.apply(given)
+    assert isinstance(network, NetworkEncoder)
+    return network.scaling.apply(given)
+
+
+def _lengths(joined: list[Joined]) -> list[int]:
+    return [it.stop - it.start for it in joined]
+
+
+def _holding(joined: list[Joined], partials: Partials) -> list[Joined]:
+    """Return the same stretches, each as one run of its share of `partials`."""
+    shares = np.split(partials, np.cumsum(_lengths(joined))[:-1], axis=1)
+    return [
+        it._replace(runs=[Run(it.start, it.stop, share, it.evidence)])
+        for it, share in zip(joined, shares, strict=True)
+    ]

@@ -1,0 +1,1 @@
+"""From the messages that sensors send to readings of a node's channels."""

@@ -1,0 +1,1 @@
+"""Taking up a new bundle while running."""

@@ -1,0 +1,1 @@
+"""Keeping frames until the far end of a link has confirmed them."""

@@ -1,0 +1,1 @@
+"""Reading each library's models into a form that no library owns."""

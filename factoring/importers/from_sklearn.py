@@ -1,0 +1,254 @@
+"""Reads scikit-learn's tree and linear models, alone or at the end of a Pipeline."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from sklearn import ensemble, linear_model, svm, tree
+from sklearn.base import is_classifier
+from sklearn.dummy import DummyClassifier, DummyRegressor
+from sklearn.neural_network import MLPClassifier, MLPRegressor
+
+from thinwire.factoring.importers import sklearn_internals as internals
+from thinwire.factoring.importers.estimator import (
+    Estimator,
+    Front,
+    Input,
+    Linear,
+    Values,
+    class_labels,
+    importer_for,
+    numbered,
+    several_targets,
+    untrained,
+)
+from thinwire.factoring.importers.forest import Forest, Rules, Tree, bitset_members
+from thinwire.factoring.importers.transformers import Routing, flatten, needed_inputs
+from thinwire.operators.blocks import Floats
+from thinwire.operators.errors import UserError
+from thinwire.operators.models.output import Link, Output
+
+_TREES = (tree.DecisionTreeClassifier, tree.DecisionTreeRegressor)
+_FORESTS = (
+    ensemble.ExtraTreesClassifier,
+    ensemble.ExtraTreesRegressor,
+    ensemble.RandomForestClassifier,
+    ensemble.RandomForestRegressor,
+)
+_BOOSTING = (ensemble.GradientBoostingClassifier, ensemble.GradientBoostingRegressor)
+_HISTOGRAM = (ensemble.HistGradientBoostingClassifier, ensemble.HistGradientBoostingRegressor)
+
+
+def feature_names(model: Any) -> tuple[list[str] | None, int]:
+    """Return the model's names for its features, if it has any, and how many it takes."""
+    first = _steps(model)[0]
+    if hasattr(first, "predict") and importer_for(first).__name__ != __name__:
+        named: tuple[list[str] | None, int] = importer_for(first).feature_names(first)
+        return named
+    if not hasattr(first, "n_features_in_"):
+        raise untrained(first)
+    if not hasattr(first, "feature_names_in_"):
+        return None, first.n_features_in_
+    names = first.feature_names_in_[needed_inputs(first)].tolist()
+    return names, len(names)
+
+
+def read(model: Any, inputs: Sequence[Input]) -> tuple[Front, Estimator]:
+    """Read a model together with the transformers in front of it."""
+    *steps, last = _steps(model)
+    importer = importer_for(last)
+    if importer.__name__ != __name__ and not steps:
+        alone: tuple[Front, Estimator] = importer.read(last, inputs)
+        return alone
+
+    routing = Routing(inputs)
+    first = [*steps, last][0]
+    needed = needed_inputs(first)
+    # A column that the first step drops is never looked at, so any other can hold its place.
+    columns = [routing.start[0]] * first.n_features_in_
+    for place, column in zip(needed, routing.start, strict=True):
+        columns[place] = column
+    for step in steps:
+        columns = routing.through(step, columns)
+    estimator: Estimator = importer.read_estimator(last, routing.sparse)
+    if routing.clips and isinstance(estimator.core, Linear):
+        raise UserError("a scaler with clip=True makes the model non-linear. Retrain without it.")
+    # Histogram boosting encodes its categorical columns itself, and moves them to the front.
+    inner = internals.histogram_preprocessor(last) if isinstance(last, _HISTOGRAM) else None
+    if inner is not None:
+        coded = [column for column, is_ in zip(columns, last.is_categorical_, strict=True) if is_]
+        rest = [columns[i] for i in np.flatnonzero(~last.is_categorical_)]
+        columns = routing.through(inner.named_transformers_["encoder"], coded) + rest
+    names = getattr(first, "feature_names_in_", np.arange(len(inputs)))[needed]
+
+    def feed(values: Values) -> Any:
+        # Transformers choose columns by name and keep each one's type, which takes a data frame.
+        import pandas as pd
+
+        series = {}
+        for i, (name, column) in enumerate(zip(names, values, strict=True)):
+            if labels := inputs[i].labels:
+                column = numbered(column, labels)
+            elif i in routing.none_is_missing and column.dtype == object:
+                column = np.where(pd.isna(column), np.array(None), column)
+            series[name] = pd.Series(column, dtype=column.dtype)
+        rows = pd.DataFrame(series)
+        for step in steps:
+            rows = step.transform(rows)
+        return rows
+
+    def as_columns(rows: Any) -> Floats:
+        rows = rows if inner is None else inner.transform(rows)
+        return np.asarray(rows.toarray() if sparse.issparse(rows) else rows, np.float64).T
+
+    front = Front(
+        feed,
+        as_columns,
+        np.array([column.source for column in columns], np.int64),
+        np.array([column.looked_up for column in columns], bool),
+        routing.labels,
+        transforms=bool(steps),
+    )
+    return front, estimator.behind([type(step).__name__ for step in steps])
+
+
+def read_estimator(model: Any, sparse: bool = False) -> Estimator:
+    """Read the last step. Sparse input means the same to it as dense."""
+    name = type(model).__name__
+    if isinstance(model, MLPClassifier | MLPRegressor):
+        raise UserError(
+            f"{name}'s first layer would send more than the raw data. Train a network that is "
+            "built for the link to imitate it: thinwire train --model mlp --teacher MODEL"
+        )
+    if not hasattr(model, "n_features_in_"):
+        raise untrained(model)
+    if getattr(model, "n_outputs_", 1) > 1:
+        raise several_targets()
+    core: Forest | Linear
+    link: Link
+    if isinstance(model, _TREES + _FORESTS):
+        core, link, scores = _averaged(model), "identity", getattr(model, "predict_proba", None)
+    elif isinstance(model, _BOOSTING):
+        core, link, scores = _boosted(model), _link(model), None
+    elif isinstance(model, _HISTOGRAM):
+        core, link, scores = _histogram(model), _link(model), internals.raw_scores(model)
+    elif _is_linear(model):
+        core, link, scores = _linear(model), _link(model), internals.raw_scores(model)
+    else:
+        raise UserError(
+            f"{name} cannot be split exactly. From scikit-learn, thinwire splits decision trees, "
+            "random forests, extra trees, both kinds of gradient boosting, and linear models."
+        )
+    output = Output(
+        class_labels(model) if is_classifier(model) else None,
+        link,
+        scale=2.0 if getattr(model, "loss", None) == "exponential" else 1.0,
+        # Gradient boosting alone gives a score of zero to the second class.
+        boundary=-5e-324 if isinstance(model, ensemble.GradientBoostingClassifier) else 0.0,
+    )
+    trees = len(core.roots) if isinstance(core, Forest) else 0
+    return Estimator(
+        f"scikit-learn {name}" + f", {trees:,} trees" * (trees > 1),
+        core,
+        output,
+        scores or getattr(model, "decision_function", model.predict),
+        model.predict,
+        model.predict_proba if output.has_probabilities else None,
+    )
+
+
+def _steps(model: Any) -> list[Any]:
+    """Return the transformers and then the estimator, looking inside a parameter search."""
+    steps = flatten(model)
+    if not steps:
+        raise untrained(model)
+    best = getattr(steps[-1], "best_estimator_", None)
+    return steps if best is None else [*steps[:-1], *_steps(best)]
+
+
+def _link(model: Any) -> Link:
+    if not is_classifier(model):
+        return "exp" if internals.has_log_link(model) else "identity"
+    if not hasattr(model, "predict_proba") or getattr(model, "loss", None) == "modified_huber":
+        return "margin"
+    if len(model.classes_) == 2:
+        return "sigmoid"
+    one_against_rest = (
+        isinstance(model, linear_model.SGDClassifier)
+        or getattr(model, "multi_class", None) == "ovr"
+        or getattr(model, "solver", None) == "liblinear"
+    )
+    return "shared_sigmoid" if one_against_rest else "softmax"
+
+
+def _is_linear(model: Any) -> bool:
+    known = isinstance(model, svm.LinearSVC | svm.LinearSVR) or any(
+        kind.__module__.startswith("sklearn.linear_model.") for kind in type(model).__mro__
+    )
+    return known and hasattr(model, "coef_")
+
+
+def _linear(model: Any) -> Linear:
+    weights = model.coef_.toarray() if sparse.issparse(model.coef_) else model.coef_
+    weights = np.atleast_2d(np.asarray(weights, np.float64))
+    if (len(weights) > 1 and not is_classifier(model)) or internals.is_multilabel(model):
+        raise several_targets()
+    return Linear(weights, np.zeros(len(weights)) + np.ravel(model.intercept_))
+
+
+def _tree(estimator: Any, scale: float = 1.0, output: int = 0) -> Tree:
+    nodes = estimator.tree_
+    values = nodes.value[:, 0, :]
+    return Tree(
+        column=nodes.feature,
+        threshold=nodes.threshold,
+        missing_left=nodes.missing_go_to_left,
+        left=nodes.children_left,
+        right=nodes.children_right,
+        values=values if scale == 1 else values * scale,
+        output=output,
+    )
+
+
+def _averaged(model: Any) -> Forest:
+    trees = [_tree(member) for member in getattr(model, "estimators_", [model])]
+    base = np.zeros(trees[0].values.shape[1])
+    return Forest(trees, model.n_features_in_, lambda: base, Rules(float32=True), len(trees))
+
+
+def _boosted(model: Any) -> Forest:
+    if not isinstance(model.init_, str | DummyClassifier | DummyRegressor):
+        raise UserError(
+            f"boosting starts from a {type(model.init_).__name__}, which needs the raw values. "
+            "Retrain with init=None."
+        )
+    trees = [
+        _tree(member, model.learning_rate, output)
+        for stage in model.estimators_
+        for output, member in enumerate(stage)
+    ]
+    base = internals.boosting_base(model)
+    return Forest(trees, model.n_features_in_, base.ravel, Rules(float32=True))
+
+
+def _histogram(model: Any) -> Forest:
+    trees = []
+    for stage in internals.histogram_stages(model):
+        for output, predictor in enumerate(stage):
+            nodes, bitsets = predictor.nodes, predictor.raw_left_cat_bitsets
+            is_leaf = nodes["is_leaf"] > 0
+            by_set = np.flatnonzero((nodes["is_categorical"] > 0) & ~is_leaf).tolist()
+            trees.append(
+                Tree(
+                    column=nodes["feature_idx"],
+                    threshold=nodes["num_threshold"],
+                    missing_left=nodes["missing_go_to_left"],
+                    left=np.where(is_leaf, -1, nodes["left"].astype(np.int64)),
+                    right=nodes["right"],
+                    values=nodes["value"][:, None],
+                    output=output,
+                    sets={n: bitset_members(bitsets[nodes["bitset_idx"][n]]) for n in by_set},
+                )
+            )
+    return Forest(trees, model.n_features_in_, internals.histogram_base(model).ravel, Rules())

@@ -1,0 +1,129 @@
+"""Opens a saved model. Nothing in the file is run unless the caller allows pickle."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from thinwire.factoring.importers.estimator import complaint
+from thinwire.operators.errors import UserError
+
+MAX_BYTES = 4 << 30
+
+_PICKLE_STARTS = (b"\x80", b"\x78", b"\x1f\x8b", b"BZ", b"\xfd7zXZ", b"\x5d\x00", b"\x04\x22M\x18")
+"""Pickle itself, and what joblib can compress it with."""
+
+_SKOPS_TRUSTED = frozenset(
+    {
+        "builtins.bytearray",
+        "collections.OrderedDict",
+        "collections.defaultdict",
+        "functools.partial",
+        "lightgbm.basic.Booster",
+        "lightgbm.sklearn.LGBMClassifier",
+        "lightgbm.sklearn.LGBMRanker",
+        "lightgbm.sklearn.LGBMRegressor",
+        "numpy.dtype",
+        "sklearn.compose._column_transformer._RemainderColsList",
+        "sklearn.compose._column_transformer.make_column_selector",
+        "sklearn.ensemble._hist_gradient_boosting.binning._BinMapper",
+        "sklearn.ensemble._hist_gradient_boosting.predictor.TreePredictor",
+        "sklearn.feature_selection._univariate_selection.f_classif",
+        "sklearn.feature_selection._univariate_selection.f_regression",
+        "sklearn.metrics._scorer._PassthroughScorer",
+        "sklearn.model_selection._split.GroupKFold",
+        "sklearn.model_selection._split.KFold",
+        "sklearn.model_selection._split.StratifiedKFold",
+        "sklearn.model_selection._split.TimeSeriesSplit",
+        "sklearn.neural_network._stochastic_optimizers.AdamOptimizer",
+        "sklearn.neural_network._stochastic_optimizers.SGDOptimizer",
+        "sklearn.tree._tree.Tree",
+        "sklearn.utils._metadata_requests.MetadataRequest",
+        "sklearn.utils._metadata_requests.MethodMetadataRequest",
+        "sklearn.utils.validation.check_array",
+        "xgboost.core.Booster",
+        "xgboost.sklearn.XGBClassifier",
+        "xgboost.sklearn.XGBRFClassifier",
+        "xgboost.sklearn.XGBRFRegressor",
+        "xgboost.sklearn.XGBRanker",
+        "xgboost.sklearn.XGBRegressor",
+    }
+)
+"""What the supported models hold beyond the types that skops trusts by itself."""
+
+
+def load_model(path: Path, allow_pickle: bool = False) -> object:
+    """Return the model in a file, whose format is told by its content."""
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise UserError("expected a model of at most 4 GB.")
+        content = path.read_bytes()
+    except OSError as error:
+        raise UserError(f"{error.strerror}.") from error
+    text = content.removeprefix(b"\xef\xbb\xbf").lstrip()
+    load: Callable[[], object]
+    if text.startswith(b"{"):
+        kind, load = "an XGBoost model", lambda: _xgboost(text)
+    elif re.match(rb"tree\s+version=", text):
+        kind, load = "a LightGBM model", lambda: _lightgbm(text)
+    elif content.startswith(b"PK\x03\x04"):
+        kind, load = "a skops file", lambda: _skops(content)
+    elif content.startswith(_PICKLE_STARTS):
+        kind, load = "a pickle", lambda: _pickle(path, allow_pickle)
+    else:
+        raise UserError(
+            "expected XGBoost's JSON or UBJ, LightGBM's text, a skops file or a pickle. With "
+            'XGBoost, call save_model("model.json"); with LightGBM, save_model("model.txt").'
+        )
+    try:
+        return load()
+    except UserError:
+        raise
+    except Exception as error:  # Each library has its own, and a pickle can raise any.
+        raise UserError(
+            f"cannot be read as {kind} ({complaint(error)}). Save or copy it again."
+        ) from error
+
+
+def _xgboost(content: bytes) -> object:
+    import xgboost
+
+    if b"learner" not in content:
+        raise UserError(
+            'this is not an XGBoost model. Use save_model("model.json"), not dump_model.'
+        )
+    # XGBoost tells JSON from UBJ by the second byte.
+    return xgboost.Booster(model_file=bytearray(re.sub(rb'\A\{\s+"', b'{"', content)))
+
+
+def _lightgbm(content: bytes) -> object:
+    import lightgbm
+
+    text = content.decode().replace("\r\n", "\n")
+    # The last line names the categories, so a file without it would give other predictions.
+    if "\nend of trees" not in text or ("\nparameters:" in text) != ("\nend of parameters" in text):
+        raise UserError("this LightGBM model is cut short. Save or copy it again.")
+    # Given the sizes of the trees, LightGBM reads them in threads, where a fault ends the process.
+    return lightgbm.Booster(model_str=re.sub(r"(?m)^tree_sizes=.*\n", "", text.rstrip() + "\n"))
+
+
+def _skops(content: bytes) -> object:
+    import skops.io
+
+    needed = skops.io.get_untrusted_types(data=content)
+    if unknown := [name for name in needed if name not in _SKOPS_TRUSTED]:
+        raise UserError(
+            f"this skops file holds {', '.join(unknown[:3])}, which thinwire does not trust. If "
+            "you do, load it yourself and pass the model to thinwire.split."
+        )
+    return skops.io.loads(content, trusted=needed)
+
+
+def _pickle(path: Path, allowed: bool) -> object:
+    if not allowed:
+        raise UserError(
+            "this looks like a pickle, and loading one runs whatever code it holds. If you trust "
+            "the file, add --allow-pickle (allow_pickle=True in Python); or save it with skops."
+        )
+    import joblib
+
+    return joblib.load(path)

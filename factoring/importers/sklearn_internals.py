@@ -1,0 +1,53 @@
+"""The private names of scikit-learn that we use. Check them before raising its cap."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+
+def raw_scores(model: Any) -> Callable[[Any], Any] | None:
+    """The method that gives a histogram booster's or linear model's scores before their link."""
+    return getattr(model, "_raw_predict", None) or getattr(model, "_linear_predictor", None)
+
+
+def has_log_link(model: Any) -> bool:
+    """Whether a regressor predicts the exponential of its score."""
+    loss = getattr(model, "_base_loss", None) or getattr(model, "_loss", None)
+    return type(getattr(loss, "link", None)).__name__ == "LogLink"
+
+
+def is_multilabel(model: Any) -> bool:
+    """Whether a ridge classifier was fitted to several labels for each row."""
+    labelling: str = getattr(getattr(model, "_label_binarizer", None), "y_type_", "")
+    return labelling.startswith("multilabel")
+
+
+def boosting_base(model: Any) -> Any:
+    """The scores from which gradient boosting starts."""
+    return model._raw_predict_init(np.zeros((1, model.n_features_in_), np.float32))
+
+
+def histogram_base(model: Any) -> Any:
+    """The scores from which histogram boosting starts."""
+    return model._baseline_prediction
+
+
+def histogram_stages(model: Any) -> Any:
+    """For each round of histogram boosting, a tree for each output."""
+    return model._predictors
+
+
+def histogram_preprocessor(model: Any) -> Any:
+    """What histogram boosting encodes its categorical columns with, if it has any."""
+    return model._preprocessor
+
+
+def columns_given_to(step: Any, name: str) -> list[int]:
+    """The columns that a `ColumnTransformer` hands to one of its transformers."""
+    return list(step._transformer_to_input_indices[name])
+
+
+def one_hot_widths(step: Any) -> list[int]:
+    """How many columns a `OneHotEncoder` makes of each."""
+    return list(step._n_features_outs)

@@ -1,0 +1,161 @@
+"""Follows each feature through the scikit-learn transformers in front of an estimator.
+
+Only the routing is worked out here. Values always pass through the real transformers.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from sklearn import preprocessing
+from sklearn.compose import ColumnTransformer
+from sklearn.feature_selection import SelectorMixin
+from sklearn.impute import MissingIndicator, SimpleImputer
+from sklearn.pipeline import Pipeline
+
+from thinwire.factoring.importers import sklearn_internals as internals
+from thinwire.factoring.importers.estimator import Input
+from thinwire.operators.errors import UserError
+from thinwire.operators.models.output import Label
+
+_SCALERS = (
+    preprocessing.MaxAbsScaler,
+    preprocessing.MinMaxScaler,
+    preprocessing.RobustScaler,
+    preprocessing.StandardScaler,
+)
+_ENCODERS = (preprocessing.OneHotEncoder, preprocessing.OrdinalEncoder, preprocessing.TargetEncoder)
+
+
+@dataclass(frozen=True)
+class Column:
+    """Where one column of a transformer's output comes from."""
+
+    source: int
+    looked_up: bool = False
+    rescaled: bool = False
+
+
+def flatten(step: Any) -> list[Any]:
+    """Return the steps of a pipeline that do something, those of nested pipelines included."""
+    if isinstance(step, Pipeline):
+        return [inner for _, outer in step.steps for inner in flatten(outer)]
+    idle = isinstance(step, preprocessing.FunctionTransformer) and step.func is None
+    return [] if idle or step is None or step == "passthrough" else [step]
+
+
+def needed_inputs(first: Any) -> list[int]:
+    """Return the inputs that a first step reads. One that picks by name needs no others."""
+    if not (isinstance(first, ColumnTransformer) and hasattr(first, "feature_names_in_")):
+        return list(range(first.n_features_in_))
+    kept = [name for name, inner, _ in first.transformers_ if inner != "drop"]
+    return sorted({int(i) for name in kept for i in internals.columns_given_to(first, name)})
+
+
+class Routing:
+    """Traces columns, and notes on the way what the transformers know."""
+
+    def __init__(self, inputs: Sequence[Input]) -> None:
+        self._inputs = inputs
+        self.labels: dict[int, list[Label]] = {
+            i: list(given.labels) for i, given in enumerate(inputs) if given.labels
+        }
+        self.start = [Column(i, looked_up=i in self.labels) for i in range(len(inputs))]
+        self.none_is_missing: set[int] = set()
+        """The inputs that were trained with None, rather than NaN, for missing text."""
+        self.sparse = False
+        """Whether the last output is a sparse matrix."""
+        self.clips = False
+
+    def through(self, step: Any, columns: list[Column]) -> list[Column]:
+        """Return the columns that a transformer or pipeline makes of these."""
+        for one in flatten(step):
+            columns = self._through_one(one, columns)
+        return columns
+
+    def _through_one(self, step: Any, columns: list[Column]) -> list[Column]:
+        if isinstance(step, _SCALERS):
+            self.clips |= getattr(step, "clip", False)
+            return [replace(column, rescaled=True) for column in columns]
+        if isinstance(step, SimpleImputer | MissingIndicator):
+            return self._impute(step, columns)
+        if isinstance(step, _ENCODERS):
+            return self._encode(step, columns)
+        if isinstance(step, SelectorMixin):
+            return [columns[i] for i in step.get_support(indices=True)]
+        if isinstance(step, ColumnTransformer):
+            return self._side_by_side(step, columns)
+        raise UserError(
+            f"the step {type(step).__name__} cannot be split exactly. A step may only scale, "
+            "impute, encode or select single columns: StandardScaler, MinMaxScaler, MaxAbsScaler, "
+            "RobustScaler, SimpleImputer, MissingIndicator, OneHotEncoder, OrdinalEncoder, "
+            "TargetEncoder, a feature selector, or a ColumnTransformer of these. Retrain without "
+            "it; lags and rolling statistics belong in the pipeline file's [features]."
+        )
+
+    def _side_by_side(self, step: Any, columns: list[Column]) -> list[Column]:
+        if any(weight <= 0 for weight in (step.transformer_weights or {}).values()):
+            raise UserError("transformer_weights must be positive. Retrain with positive ones.")
+        joined = []
+        for name, inner, _ in step.transformers_:
+            chosen = [columns[i] for i in internals.columns_given_to(step, name)]
+            if chosen and inner != "drop":
+                weighted = name in (step.transformer_weights or {})
+                made = self.through(inner, chosen)
+                joined += [replace(one, rescaled=one.rescaled or weighted) for one in made]
+        self.sparse = step.sparse_output_
+        return joined
+
+    def _impute(self, step: Any, columns: list[Column]) -> list[Column]:
+        marker = step.missing_values
+        if marker is None:
+            self.none_is_missing |= {column.source for column in columns}
+        elif isinstance(marker, str | int | float | np.number) and not _is_missing(marker):
+            raise UserError(
+                f"{type(step).__name__} takes {marker!r} for missing, so it could not fill in for "
+                f'a silent device. Declare missing = ["{marker}"] under [recording], and retrain '
+                "on the table that `thinwire features` then writes."
+            )
+        kept, indicator = [], step
+        if isinstance(step, SimpleImputer):
+            fills = zip(columns, step.statistics_, strict=True)
+            kept = [column for column, fill in fills if not _is_missing(fill)]
+            indicator = step.indicator_
+        flagged = [] if indicator is None else [columns[i] for i in indicator.features_]
+        return kept + [
+            Column(one.source, one.looked_up or self._is_text(one), rescaled=True)
+            for one in flagged
+        ]
+
+    def _encode(self, step: Any, columns: list[Column]) -> list[Column]:
+        for column, known in zip(columns, step.categories_, strict=True):
+            if column.looked_up:
+                continue
+            if column.rescaled:
+                raise UserError(
+                    f'{type(step).__name__} takes "{self._inputs[column.source].name}" after it '
+                    "was rescaled, so its categories are not values of the data. Encode it first."
+                )
+            labels = known.tolist()
+            own = self.labels.setdefault(column.source, [])
+            own += [label for label in labels if not _is_missing(label)]
+            if None in labels and sum(map(_is_missing, labels)) == 1:
+                self.none_is_missing.add(column.source)
+        widths = [1] * len(columns)
+        if isinstance(step, preprocessing.OneHotEncoder):
+            widths, self.sparse = internals.one_hot_widths(step), step.sparse_output
+        elif getattr(step, "target_type_", None) == "multiclass":
+            widths = [len(step.classes_)] * len(columns)
+        return [
+            Column(column.source, looked_up=True)
+            for column, width in zip(columns, widths, strict=True)
+            for _ in range(width)
+        ]
+
+    def _is_text(self, column: Column) -> bool:
+        return self._inputs[column.source].categories is not None
+
+
+def _is_missing(value: Any) -> bool:
+    return value is None or (isinstance(value, float | np.floating) and bool(np.isnan(value)))

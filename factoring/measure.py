@@ -1,0 +1,234 @@
+"""What a bundle costs and how it copes, measured when it is made.
+
+`Bundle.cloud.report` holds plain JSON values. All bytes are for one prediction.
+
+    model        a line that describes the model
+    rows         how many rows the coding tables were learnt from
+    frame_ticks  the length of the frames measured
+    bytes        `body`, `payload`, `float32` and `mixed_radix`, summed over what reaches the cloud
+    nodes        by name, for each node that sends anything:
+        parent     its gateway, or None
+        devices    the devices that it speaks for
+        bytes      as above, on its own link. `float32` is 4 for each feature that its devices
+                   encode, and `mixed_radix` is None where partials are floats
+        columns    for each column of its partial: `explain`, `alphabet` (None for a float) and
+                   `bits`, an estimate of its share of the body
+    unused       the devices of which the model needs nothing
+    calendar     the features that the cloud computes
+    score        a `Scorer.result()` on a sample of the rows, or None without a target
+    silent       by device, on that sample with the device silent: `agreement` with the full
+                 prediction for a classifier, or else `rmse` against it; and `score`, a number
+                 or None
+
+`split` adds:
+
+    checked      against the source library: `rows` of the data, `crafted_rows`, `thresholds` in
+                 the model, `thresholds_checked` and the `largest_difference` of a raw score
+    expected     with `expect`: `rows` and `features` compared, `rounding` (values that differ
+                 by rounding alone), `flipped_codes` (codes that this changes),
+                 `changed_predictions`, their `largest_change`, and `rows_skipped`
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from thinwire.bundle.bundle import Bundle, Node
+from thinwire.factoring.sent_partials import Sent
+from thinwire.factoring.table import FeatureTable
+from thinwire.operators.blocks import Evidence, Ints, Partials, Run
+from thinwire.operators.frames.format import mixed_radix_bytes, peek
+from thinwire.operators.models.output import Scorer
+
+_MAX_FRAMES = 2000
+_MAX_FRAMED_TICKS = 50_000
+_COMPILE_FROM_CODES = 100_000
+_MAX_SILENT_ROWS = 10_000
+_SILENT_PREDICTIONS = 200_000
+
+
+def measure(bundle: Bundle, table: FeatureTable) -> dict[str, Any]:
+    """Return the keys that do not depend on the model's family."""
+    return {
+        "rows": len(table),
+        **measure_bytes(bundle, table),
+        "unused": [
+            name for name, part in bundle.parts.items() if part.channels and not part.encoder
+        ],
+        "calendar": [feature.name for feature in bundle.cloud.calendar.features],
+    } | _silence(bundle, table)
+
+
+def measure_bytes(bundle: Bundle, table: FeatureTable) -> dict[str, Any]:
+    """Return `frame_ticks`, `bytes` and `nodes`."""
+    pipeline = table.pipeline
+    senders = [node for node in map(bundle.node, pipeline.devices) if node.devices]
+    frame_ticks = min(pipeline.frame_ticks, *(node.frames.max_ticks for node in senders))
+    rows, bounds = _sample_frames(table, frame_ticks)
+    sent, framed = Sent(bundle, table, rows), replace(table, values={}).take(rows)
+    compiled = sum(it.size for it in sent.by_node.values()) > _COMPILE_FROM_CODES
+    nodes: dict[str, dict[str, Any]] = {
+        node.name: {"parent": pipeline.devices[node.name].parent}
+        | _link(node, sent.by_node[node.name], framed, bounds, compiled)
+        for node in senders
+    }
+    links = [nodes[node.name]["bytes"] for node in bundle.inputs]
+    return {
+        "frame_ticks": frame_ticks,
+        "bytes": {
+            key: None if links[0][key] is None else sum(link[key] or 0 for link in links)
+            for key in links[0]
+        },
+        "nodes": nodes,
+    }
+
+
+def frame_sample(table: FeatureTable) -> FeatureTable:
+    """Return whole frames of a table, as many as `measure_bytes` uses."""
+    return table.take(frame_rows(table))
+
+
+def frame_rows(table: FeatureTable) -> Ints:
+    """Return the rows of `frame_sample`."""
+    return _sample_frames(table, table.pipeline.frame_ticks)[0]
+
+
+def spread(count: int, most: int) -> Ints:
+    """Return at most `most` of the numbers below `count`, in order and the same every time."""
+    if count <= most:
+        return np.arange(count)
+    # A regular stride could fall in step with a daily cycle.
+    return np.sort(np.random.default_rng(0).choice(count, most, replace=False))
+
+
+def with_past(bundle: Bundle, table: FeatureTable, rows: Ints) -> tuple[FeatureTable, Ints]:
+    """Return some rows with those that the head looks back on, and where the former are."""
+    needed = _past(bundle, rows)
+    return table.take(needed), needed.searchsorted(rows)
+
+
+def predictor(
+    bundle: Bundle, table: FeatureTable, rows: Ints
+) -> Callable[[str | None], NDArray[Any]]:
+    """Encode some rows, and return what predicts them with a given device silent, or none."""
+    needed = _past(bundle, rows)
+    sent, chosen = Sent(bundle, table, needed), needed.searchsorted(rows)
+
+    def predict(silent: str | None) -> NDArray[Any]:
+        sites, ticks = table.site_index[needed], table.ticks[needed]
+        stacked = bundle.with_history(sent.stacked(silent), sites, ticks)
+        return bundle.predict(stacked[:, chosen], ticks[chosen]).prediction
+
+    return predict
+
+
+def _past(bundle: Bundle, rows: Ints) -> Ints:
+    return np.unique((rows - np.arange(bundle.cloud.look_back)[:, None]).clip(min=0))
+
+
+def _sample_frames(table: FeatureTable, frame_ticks: int) -> tuple[Ints, Ints]:
+    """Return the rows of some of the table's frames, and where each frame starts among them."""
+    index = np.arange(len(table))
+    since_start = index - np.maximum.accumulate(np.where(table.starts, index, 0))
+    firsts = np.flatnonzero(since_start % frame_ticks == 0)
+    chosen = spread(len(firsts), min(_MAX_FRAMES, _MAX_FRAMED_TICKS // frame_ticks or 1))
+    lengths = np.diff(firsts, append=len(table))[chosen]
+    bounds = np.concatenate([[0], lengths.cumsum()])
+    return np.arange(bounds[-1]) + (firsts[chosen] - bounds[:-1]).repeat(lengths), bounds
+
+
+def _link(
+    node: Node, partials: Partials, framed: FeatureTable, bounds: Ints, compiled: bool
+) -> dict[str, Any]:
+    count = len(framed)
+    heard = [np.logical_or.reduceat(framed.present[name], bounds[:-1]) for name in node.devices]
+    evidence = np.where(heard, Evidence.PRESENT, Evidence.ABSENT).astype(np.uint8).T
+    runs = [
+        Run(tick, tick + stop - start, partials[:, start:stop], known.tobytes())
+        for tick, start, stop, known in zip(
+            framed.ticks[bounds[:-1]].tolist(),
+            bounds[:-1].tolist(),
+            bounds[1:].tolist(),
+            evidence,
+            strict=True,
+        )
+    ]
+    frames = node.frames.pack(runs, compiled=compiled)
+    payload = sum(map(len, frames))
+    body = payload - sum(peek(frame).header_bytes for frame in frames)
+
+    coded = node.alphabets is not None
+    shares = _entropies(partials, bounds) if coded else np.ones(len(partials))
+    bits = shares / shares.sum() * 8 * body / count
+    alphabets = [None] * len(partials) if node.alphabets is None else node.alphabets.tolist()
+    return {
+        "devices": list(node.devices),
+        "bytes": {
+            "body": body / count,
+            "payload": payload / count,
+            "float32": 4 * _feature_count(node),
+            "mixed_radix": None if node.alphabets is None else mixed_radix_bytes(node.alphabets),
+        },
+        "columns": [
+            {"explain": text, "alphabet": alphabet, "bits": round(share, 3)}
+            for text, alphabet, share in zip(_explain(node), alphabets, bits.tolist(), strict=True)
+        ],
+    }
+
+
+def _feature_count(node: Node) -> int:
+    return len(node.part.features) + sum(map(_feature_count, node.inputs))
+
+
+def _explain(node: Node) -> list[str]:
+    if node.part.merger:
+        width, devices = len(node.silence), ", ".join(node.devices)
+        return [f"{devices} combined: value {i + 1} of {width}" for i in range(width)]
+    names = [feature.name for feature in node.part.features]
+    own = node.part.encoder.explain(names) if node.part.encoder else []
+    return own + [text for below in node.inputs for text in _explain(below)]
+
+
+def _entropies(partials: Partials, bounds: Ints) -> Any:
+    """Return for each column the bits of its codes at frame starts, and of its steps after."""
+
+    def bits(symbols: Ints) -> float:
+        counts = np.unique(symbols, return_counts=True)[1]
+        return float(-(counts * np.log2(counts / max(len(symbols), 1))).sum())
+
+    later = np.ones(partials.shape[1], bool)
+    later[bounds[:-1]] = False
+    steps = (np.diff(codes.astype(np.int64), prepend=0) for codes in partials)
+    return 1e-9 + np.array(
+        [
+            bits(codes[~later]) + bits(step[later])
+            for codes, step in zip(partials, steps, strict=True)
+        ]
+    )
+
+
+def _silence(bundle: Bundle, table: FeatureTable) -> dict[str, Any]:
+    most = min(max(_SILENT_PREDICTIONS // len(bundle.devices), 200), _MAX_SILENT_ROWS)
+    rows, output = spread(len(table), most), bundle.cloud.output
+    predict = predictor(bundle, table, rows)
+
+    def scored(prediction: NDArray[Any]) -> dict[str, Any] | None:
+        if table.target is None:
+            return None
+        scorer = Scorer(output)
+        scorer.add(prediction, table.target[rows], table.target_categories)
+        return scorer.result()
+
+    full, silent = predict(None), {}
+    for device in bundle.devices:
+        prediction = predict(device)
+        if output.classes is None:
+            change = {"rmse": float(np.sqrt(np.square(prediction - full, dtype=float).mean()))}
+        else:
+            change = {"agreement": float((prediction == full).mean())}
+        score = scored(prediction)
+        silent[device] = change | {"score": score and score["value"]}
+    return {"score": scored(full), "silent": silent}

@@ -1,0 +1,1 @@
+"""Making bundles whose top node answers."""

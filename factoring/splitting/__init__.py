@@ -1,0 +1,1 @@
+"""Turning an imported model into a bundle, and checking it against its source."""

@@ -1,0 +1,99 @@
+"""Compares a bundle with the library that its model came from, before anyone relies on it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from thinwire.bundle.bundle import Bundle
+from thinwire.factoring.importers.binding import BoundModel
+from thinwire.factoring.measure import spread
+from thinwire.operators.blocks import Floats
+from thinwire.operators.errors import UserError
+from thinwire.operators.models.output import Scores
+
+TOLERANCE = 1e-5
+
+_CHUNK_VALUES = 1 << 21
+_OUTCOME_ROWS = 2000
+_HUGE = 1e30
+
+
+def compare(
+    bundle: Bundle, model: BoundModel, raw: Floats, rounding: Callable[[Floats], Floats] | None
+) -> float:
+    """Return the largest difference of a raw score on (inputs, rows), or refuse the model.
+
+    `rounding` gives the error that float32 may cause in each score, where sums are sent.
+    """
+    if model.front.transforms or not model.takes_infinity:
+        overflows = (np.abs(raw) > _HUGE) & ~(np.isinf(raw) & model.takes_infinity)
+        raw = raw[:, ~overflows.any(axis=0)]
+    largest = 0.0
+    step = max(_CHUNK_VALUES // max(len(model.front.sources), len(raw)), 1)
+    for start in range(0, raw.shape[1], step):
+        rows = raw[:, start : start + step]
+        features = dict(zip(model.names, rows, strict=True))
+        ours, theirs = scores_of(bundle, features), model.scores(rows)
+        # Scores that are all tiny must not pass for being tiny.
+        unit = min(float(np.abs(theirs).max()), 1.0)
+        allowed = rounding(rows) if rounding else TOLERANCE * np.maximum(np.abs(theirs), unit)
+        _require(np.abs(ours - theirs) <= allowed, "a raw score", ours, theirs, model, rows)
+        largest = max(largest, float(np.abs(ours - theirs).max()))
+        if not start:
+            some = spread(rows.shape[1], _OUTCOME_ROWS)
+            _compare_outcomes(bundle, model, rows[:, some], ours[:, some], allowed[:, some])
+    return largest
+
+
+def scores_of(bundle: Bundle, features: Mapping[str, Floats]) -> Scores:
+    """Like `Bundle.scores`, but with calendar features as given, so that they can be crafted."""
+    stack, calendar = [bundle.partials(features)], bundle.cloud.calendar
+    if calendar.encoder:
+        stack.append(
+            calendar.encoder.encode(np.stack([features[f.name] for f in calendar.features]))
+        )
+    return bundle.cloud.head.scores(np.concatenate(stack))
+
+
+def _compare_outcomes(
+    bundle: Bundle, model: BoundModel, rows: Floats, scores: Scores, allowed: Floats
+) -> None:
+    """Check the link and the labels. A difference that `allowed` in the scores explains is none."""
+    estimator = model.estimator
+    output = estimator.output
+    outcome = output.outcome(scores)
+    theirs = np.asarray(model.call(estimator.predict, rows)).reshape(1, -1)
+    ours = output.labels(outcome.prediction)[None]
+    slack = allowed.max(axis=0)
+    if output.classes is None:
+        low, high = (output.outcome(scores + side * 2 * slack).prediction for side in (-1, 1))
+        close = np.isclose(ours, theirs, rtol=TOLERANCE, atol=1e-37)
+        _require(
+            close | (low <= theirs) & (theirs <= high), "a prediction", ours, theirs, model, rows
+        )
+        return
+    rivals = scores if len(scores) > 1 else np.concatenate([scores, scores * 0 + output.boundary])
+    second, best = np.sort(rivals, axis=0)[-2:]
+    _require((ours == theirs) | (best - second <= 2 * slack), "a label", ours, theirs, model, rows)
+    if estimator.probabilities and outcome.probabilities is not None:
+        chances = np.asarray(model.call(estimator.probabilities, rows)).T
+        near = ~(np.abs(outcome.probabilities - chances) > TOLERANCE + 2 * slack * output.scale)
+        _require(near, "a probability", outcome.probabilities, chances, model, rows)
+
+
+def _require(
+    agree: Any, what: str, ours: Any, theirs: Any, model: BoundModel, rows: Floats
+) -> None:
+    if agree.all():
+        return
+    wrong = ~agree.all(axis=0)
+    row = int(wrong.argmax())
+    place = int(agree[:, row].argmin()), row
+    shown = [f"{name} = {model.show(i, rows[i, row])}" for i, name in enumerate(model.names[:8])]
+    raise UserError(
+        f"this model cannot be split exactly, so no bundle was made. On {wrong.sum():,} of "
+        f"{len(wrong):,} rows, {what} differs from the library's own: {ours[place]} against "
+        f"{theirs[place]} where {', '.join(shown)}{', ...' if len(model.names) > 8 else ''}. "
+        "If the model is a plain one of a supported kind, please report this."
+    )

@@ -1,0 +1,1 @@
+"""Holding rows out, fitting trees and linear models, and scoring them."""

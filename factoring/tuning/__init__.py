@@ -1,0 +1,1 @@
+"""The search for a model that needs fewer bytes."""

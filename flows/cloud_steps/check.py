@@ -1,0 +1,89 @@
+"""The cloud's first step: frames are checked, and addressed to the shard of their site.
+
+Their bodies stay coded until the head needs them, so that they are small to pass between
+processes and can be decoded for many sites at once.
+"""
+
+import time
+from functools import lru_cache
+from typing import NamedTuple
+from zlib import crc32
+
+from thinwire.bundle.keys import format_duration
+from thinwire.bundle.pipeline import SECOND_NS
+from thinwire.flows.cloud_steps.catalogue import Catalogue, Checked
+from thinwire.flows.cloud_steps.drift_watch import DriftWatch
+from thinwire.operators.errors import BadData
+from thinwire.runtime.counters import Counters
+from thinwire.transport.kafka.records import CaughtUp, DeadLetter, Delivery
+from thinwire.transport.notices import is_notice
+
+
+class ShardBatch(NamedTuple):
+    """What a batch holds for one shard. Bytewax does not tell a logic its key, so this does."""
+
+    shard: str
+    frames: list[Checked]
+    caught_up: list[CaughtUp]
+    dead: list[DeadLetter]
+
+
+@lru_cache(maxsize=1 << 16)
+def shard_of(site: str, shards: int) -> str:
+    return str(crc32(site.encode()) % shards)
+
+
+class FrameChecker:
+    """Checks each frame against the bundle that it names."""
+
+    def __init__(self, catalogue: Catalogue, shards: int, counters: Counters) -> None:
+        self._catalogue = catalogue
+        self._shards = shards
+        self._counters = counters
+        self._drift = DriftWatch(catalogue, counters)
+
+    def __call__(
+        self, batch: list[Delivery | DeadLetter | CaughtUp]
+    ) -> list[tuple[str, ShardBatch]]:
+        by_shard: dict[str, list[Checked]] = {}
+        caught_up: list[CaughtUp] = []
+        dead: list[DeadLetter] = []
+        now_ns = time.time_ns()
+        for item in batch:
+            if isinstance(item, Delivery):
+                frames = by_shard.setdefault(shard_of(item.site, self._shards), [])
+                self._check(item, now_ns, frames, dead)
+            elif isinstance(item, CaughtUp):
+                caught_up.append(item)
+            else:
+                dead.append(item)
+        checked = [frame for frames in by_shard.values() for frame in frames]
+        self._counters.counts["frames"] += len(checked)
+        self._drift.add(checked)
+        names = list(map(str, range(self._shards))) if caught_up or dead else by_shard
+        return [
+            (name, ShardBatch(name, by_shard.get(name, []), caught_up, dead if name == "0" else []))
+            for name in names
+        ]
+
+    def _check(
+        self, delivery: Delivery, now_ns: int, frames: list[Checked], dead: list[DeadLetter]
+    ) -> None:
+        site, payloads, arrived_ns = delivery
+        check, pipeline = self._catalogue.check, self._catalogue.base.pipeline
+        age_s = max(now_ns - arrived_ns, 0) / 1e9 if arrived_ns else 0.0
+        last_tick = pipeline.last_credible_tick(arrived_ns) if arrived_ns else 1 << 60
+        for node, payload in payloads:
+            try:
+                frame = check(site, node, payload, age_s)
+                if frame[4][1] > last_tick + 1:
+                    ahead_s = (frame[4][1] * pipeline.hop_ns - (arrived_ns or 0)) // SECOND_NS
+                    raise BadData(
+                        "clock",
+                        f"its ticks are {ahead_s} s in the future, and `max_ahead` is "
+                        f"{format_duration(pipeline.max_ahead_ns)}. Set the device's clock",
+                    )
+                frames.append(frame)
+            except BadData as error:
+                if not is_notice(payload):
+                    dead.append(DeadLetter(site, node, error.cause, str(error), payload))

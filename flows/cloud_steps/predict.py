@@ -1,0 +1,151 @@
+"""The head's answers for joined ticks, and their form as a table."""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise, starmap
+
+import numpy as np
+import polars as pl
+
+from thinwire.bundle.bundle import Bundle
+from thinwire.flows.cloud_steps.catalogue import Catalogue, Checked, ModelVersion
+from thinwire.flows.cloud_steps.join import Ready
+from thinwire.operators.blocks import Evidence, Ints
+from thinwire.operators.frames.format import MISFIT
+from thinwire.operators.join.join import Joined, silent_run, stack, ticks_of
+from thinwire.operators.join.revisions import account, revision
+from thinwire.operators.models.interfaces import MADE_AT, Outcome, Place
+from thinwire.transport.kafka.records import DeadLetter
+
+ROWS_A_TABLE = 16_384
+ROWS_A_TEXT = 500
+"""Making a table has a high fixed cost, while JSON is quickest when it fits the cache."""
+
+
+@dataclass(frozen=True, slots=True)
+class Predictions:
+    """One bundle's predictions for stretches of ticks, each with one site and one evidence."""
+
+    bundle: Bundle
+    sites: Sequence[str]
+    evidence: list[bytes]
+    revisions: Ints
+    lengths: Ints
+    times_ns: Ints
+    outcome: Outcome
+
+    def __len__(self) -> int:
+        return len(self.times_ns)
+
+
+def predict(
+    catalogue: Catalogue, block_rows: int, batch: list[Ready | DeadLetter]
+) -> Iterator[Predictions | DeadLetter]:
+    """Run the head once for many sites, in blocks of about `block_rows`."""
+    by_version: dict[ModelVersion, Ready] = {}
+    for item in batch:
+        if isinstance(item, DeadLetter):
+            yield item
+        elif (ready := by_version.setdefault(item.version, item)) is not item:
+            ready.joined.extend(item.joined)
+            ready.sets.extend(item.sets)
+    for (generation, bundle_id), joined, sets in by_version.values():
+        bundle = catalogue.bundle(bundle_id)
+        joined.sort(key=lambda it: it.site)
+        for lot in _lots([it.stop - it.start for it in joined], block_rows):
+            yield _predict(bundle, generation, joined[lot])
+        sets.sort(key=lambda it: it[0][0])
+        for lot in _lots([it[0][4][1] - it[0][4][0] for it in sets], ROWS_A_TABLE):
+            yield from _predict_sets(bundle, generation, sets[lot], block_rows)
+
+
+def _lots(lengths: list[int], rows: int) -> Iterator[slice]:
+    """Cut stretches into lots of about equal size, each as near to `rows` as can be."""
+    ends = list(accumulate(lengths))
+    count = round(ends[-1] / rows) or 1 if ends else 0
+    cuts = {bisect_left(ends, ends[-1] * (lot + 1) / count) + 1 for lot in range(count)}
+    return starmap(slice, pairwise([0, *sorted(cuts)]))
+
+
+def _predict(bundle: Bundle, generation: int, joined: list[Joined]) -> Predictions:
+    ticks, stacked = stack(joined)
+    evidence = [it.evidence for it in joined]
+    ranks = [
+        revision(generation, known, it.shortfall)
+        for it, known in zip(joined, evidence, strict=True)
+    ]
+    sites, lengths = [it.site for it in joined], np.array([it.stop - it.start for it in joined])
+    outcome = bundle.conclude(stacked, ticks)
+    return Predictions(
+        bundle, sites, evidence, np.array(ranks), lengths, _times(bundle, ticks), outcome
+    )
+
+
+def _predict_sets(
+    bundle: Bundle, generation: int, sets: list[list[Checked]], block_rows: int
+) -> Iterator[Predictions | DeadLetter]:
+    """Decode each input's frames together, straight into what the head takes."""
+    decoded, known = [], []
+    for node, frames in zip(bundle.inputs, zip(*sets, strict=True), strict=True):
+        sites, _, _, payloads, headers, _ = zip(*frames, strict=True)
+        partials, sound = node.frames.decode(payloads, headers, compiled=True)
+        decoded.append(partials)
+        known.append([header[5] or node.frames.all_present for header in headers])
+        for place in () if all(sound) else np.flatnonzero(np.logical_not(sound)):
+            known[-1][place] = bytes([Evidence.SILENT]) * len(node.devices)
+            yield DeadLetter(sites[place], node.name, "malformed", MISFIT, payloads[place])
+    evidence = list(map(b"".join, zip(*known, strict=True)))
+    ranks = np.array([revision(generation, it) for it in evidence])
+    starts, stops = np.array([header[:2] for header in headers]).T
+    ticks, lengths, first = ticks_of(starts, stops), stops - starts, 0
+    for lot in _lots(lengths.tolist(), block_rows):
+        rows = slice(first, first := first + int(lengths[lot].sum()))
+        outcome = bundle.conclude(np.concatenate([it[:, rows] for it in decoded]), ticks[rows])
+        times_ns = _times(bundle, ticks[rows])
+        yield Predictions(
+            bundle, sites[lot], evidence[lot], ranks[lot], lengths[lot], times_ns, outcome
+        )
+
+
+def _times(bundle: Bundle, ticks: Ints) -> Ints:
+    return ticks * bundle.pipeline.hop_ns + bundle.pipeline.features.horizon_ns
+
+
+def empty_table(bundle: Bundle) -> pl.DataFrame:
+    """Return the columns of `bundle`'s predictions, with no rows."""
+    look_back = 1 if bundle.answering else bundle.cloud.look_back
+    silence = np.concatenate([node.frames.silence for node in bundle.inputs] * look_back)
+    nothing = Joined("", 0, 1, [silent_run(silence, len(bundle.devices))])
+    return to_table(_predict(bundle, 0, [nothing])).clear()
+
+
+def to_table(predictions: Predictions) -> pl.DataFrame:
+    """Return the rows that users see. `time` is in nanoseconds."""
+    bundle, outcome = predictions.bundle, predictions.outcome
+    output = bundle.cloud.output
+    stretch = np.repeat(np.arange(len(predictions.lengths)), predictions.lengths)
+    kinds = {evidence: index for index, evidence in enumerate(dict.fromkeys(predictions.evidence))}
+    accounts = pl.DataFrame(
+        [account(bundle.devices, evidence) for evidence in kinds],
+        {"missing": pl.List(pl.String), "assumed": pl.List(pl.String)},
+        orient="row",
+    )
+    columns = {
+        "site": pl.Series(predictions.sites).gather(stretch),
+        "time": predictions.times_ns,
+        "prediction": outcome.prediction
+        if output.classes is None
+        else pl.Series(output.classes).gather(outcome.prediction),
+    }
+    if outcome.probabilities is not None:
+        names = [f"p_{label}" for label in output.classes or ()]
+        # A node's own answer travels without its probabilities.
+        for name, chances in zip(names, outcome.probabilities, strict=True):
+            columns[name] = pl.Series(chances, nan_to_null=outcome.places is not None)
+    kind = np.array([kinds[evidence] for evidence in predictions.evidence])
+    revisions = pl.Series("revision", predictions.revisions[stretch])
+    named = pl.Series("bundle", [bundle.id]).new_from_index(0, len(stretch))
+    places = np.full(len(stretch), Place.CLOUD) if outcome.places is None else outcome.places
+    made_at = pl.Series("made_at", MADE_AT).gather(places)
+    return pl.DataFrame(columns).hstack([*accounts[kind[stretch]], revisions, named, made_at])

@@ -1,0 +1,1 @@
+"""What a replay puts around the device and cloud flows."""

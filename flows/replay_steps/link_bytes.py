@@ -1,0 +1,135 @@
+"""The bytes on each link of a replay, beside what the baselines would have sent."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from thinwire.bundle.bundle import Bundle, Node
+from thinwire.edge.nodes.node_set import Frames
+from thinwire.operators.frames.format import mixed_radix_bytes
+from thinwire.operators.frames.header import Peeker
+from thinwire.operators.frames.wire_estimate import Traffic, publish_bytes
+from thinwire.transport.notices import is_notice
+from thinwire.transport.receipts import FULL, receipt_bytes
+from thinwire.transport.replies import reply_bytes
+from thinwire.transport.topics import RECEIPTS, REPLIES, Topics
+
+MONTH_S = 30 * 86_400
+TOTALS = (
+    *("frames", "body_bytes", "payload_bytes", "wire_bytes"),
+    *("float32_bytes", "float32_wire_bytes", "mixed_radix_bytes"),
+)
+
+
+@dataclass(slots=True)
+class _Link:
+    """All that one node sends, for every site."""
+
+    frames: int = 0
+    ticks: int = 0
+    header_bytes: int = 0
+    payload_bytes: int = 0
+    topic_bytes: int = 0
+    receipts: int = 0
+    pings: int = 0
+    awaiting: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """By topic: the tick at which its next receipt leaves, and the frames in it."""
+    sent_to: dict[str, int] = field(default_factory=dict)
+
+
+class Links:
+    """Counts frames as they pass."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        self._bundle = bundle
+        self._pipeline = bundle.pipeline
+        self._topics = Topics(bundle.pipeline.name)
+        self._peeker = Peeker()
+        self._links: dict[tuple[str, str | None], _Link] = {}
+        self.replies = 0
+        """How many the cloud sent back to a node that offloads."""
+
+    def count(self, frames: Frames) -> None:
+        link = self._links.setdefault((frames.node, frames.to), _Link())
+        topic, hop_ns = self._topics.link(*frames[:3]), self._pipeline.hop_ns
+        receipt_ticks = -(-self._pipeline.receipts_ns // hop_ns)
+        keepalive_ns = self._pipeline.keepalive_s * 10**9
+        leaves, waiting = link.awaiting.get(topic, (0, 0))
+        payloads = [payload for payload in frames.payloads if not is_notice(payload)]
+        for start, stop, header_bytes, _, _, _ in self._peeker.headers(payloads):
+            link.ticks += stop - start
+            link.header_bytes += header_bytes
+            link.pings += (stop - start) * hop_ns // keepalive_ns
+            if not 0 < waiting < FULL or stop >= leaves:
+                link.receipts += 1
+                leaves, waiting = stop + receipt_ticks, 0
+            waiting += 1
+        link.awaiting[topic] = (leaves, waiting)
+        link.frames += len(payloads)
+        link.payload_bytes += sum(map(len, payloads))
+        link.topic_bytes += len(topic) * len(payloads)
+
+    def summary(self) -> dict[str, Any]:
+        """Return the totals of the links that reach the cloud, and under `links` each one's own."""
+        order = list(self._pipeline.devices)
+        links = [
+            self._figures(node, to, link)
+            for (node, to), link in sorted(
+                self._links.items(), key=lambda it: order.index(it[0][0])
+            )
+            if link.frames
+        ]
+        top = [link for link in links if link["to"] is None]
+        return {name: sum(link[name] for link in top) for name in TOTALS} | {"links": links}
+
+    def _figures(self, name: str, to: str | None, link: _Link) -> dict[str, Any]:
+        node, pipeline = self._bundle.node(name), self._pipeline
+        parts = [self._bundle.parts[device] for device in node.devices]
+        float32_bytes = 4 * sum(len(part.features) for part in parts) * link.ticks
+        ours = self._traffic(link, link.frames, link.payload_bytes, link.receipts, link.pings)
+        back = self._replies(link, self.replies if to is None else 0)
+        tls_bytes = ours.wire_bytes(tls=True) + back.wire_bytes(tls=True)
+        # Floats always change, so the baseline sends every frame even where we send on change.
+        frames = max(link.frames, link.ticks // pipeline.frame_ticks)
+        receipts = link.receipts
+        if frames > link.frames:
+            frame_ns = pipeline.frame_ticks * pipeline.hop_ns
+            receipts = max(frames // min(-(-pipeline.receipts_ns // frame_ns), FULL), 1)
+        header_bytes = link.header_bytes * frames // link.frames
+        floats = self._traffic(link, frames, header_bytes + float32_bytes, receipts, link.pings)
+        seconds = link.ticks * pipeline.hop_ns / 1e9
+        return {
+            "node": name,
+            "to": to,
+            "frames": link.frames,
+            "ticks": link.ticks,
+            "body_bytes": link.payload_bytes - link.header_bytes,
+            "payload_bytes": link.payload_bytes,
+            "wire_bytes": ours.wire_bytes(tls=False) + back.wire_bytes(tls=False),
+            "float32_bytes": float32_bytes,
+            "float32_wire_bytes": floats.wire_bytes(tls=False),
+            "mixed_radix_bytes": _mixed_radix(node) * link.ticks,
+            "megabytes_a_month": tls_bytes / seconds * MONTH_S / 1e6,
+        }
+
+    def _replies(self, link: _Link, count: int) -> Traffic:
+        size = reply_bytes(len(self._bundle.cloud.output.classes or ()))
+        packet = publish_bytes(link.topic_bytes // link.frames + len(REPLIES), size)
+        return Traffic(0, 0, count, packet, 0)
+
+    @staticmethod
+    def _traffic(
+        link: _Link, frames: int, payload_bytes: int, receipts: int, pings: int
+    ) -> Traffic:
+        topic_bytes = link.topic_bytes // link.frames
+        return Traffic(
+            frames,
+            publish_bytes(topic_bytes, payload_bytes / frames),
+            receipts,
+            publish_bytes(topic_bytes + len(RECEIPTS), receipt_bytes(frames / receipts)),
+            pings,
+        )
+
+
+def _mixed_radix(node: Node) -> int:
+    """The bytes of one tick as a single number, or as it is for sums."""
+    return node.silence.nbytes if node.alphabets is None else mixed_radix_bytes(node.alphabets)

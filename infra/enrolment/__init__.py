@@ -1,0 +1,1 @@
+"""The certificates, access rules and broker settings that `enrol` writes."""

@@ -1,0 +1,1 @@
+"""Real Mosquitto and Kafka as child processes, for `up` and for tests."""

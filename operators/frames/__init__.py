@@ -1,0 +1,1 @@
+"""Partials as bytes: where frames begin and end, their header, and their coding."""

@@ -1,0 +1,1 @@
+"""Joining the partials of a site's devices by tick."""

@@ -1,0 +1,1 @@
+"""What the kernels that numba compiles have in common."""

@@ -1,0 +1,1 @@
+"""Answering on a node, and choosing when to ask the cloud."""

@@ -1,0 +1,112 @@
+"""Answers as partials: what a node sends when it predicts for its site.
+
+A tick's codes are its shortfall, its answer, where that was made, and then the partial that is
+offloaded. Whatever does not apply holds a constant, which the range coder makes nearly free.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from thinwire.operators.blocks import Bools, Ints, Partials
+from thinwire.operators.frames.format import FrameFormat
+from thinwire.operators.frames.tables import Tables
+from thinwire.operators.models.interfaces import Outcome, Place, code_type
+from thinwire.operators.models.output import Output
+from thinwire.operators.offload.policy import Exits
+
+_WORD = 1 << 32
+
+
+def shortfall_of(code: int) -> int:
+    """Read a tick's first code. A shortfall is below zero where `History` overstates a lack."""
+    return ~(code >> 1) if code & 1 else code >> 1
+
+
+@dataclass(frozen=True, eq=False)
+class AnswerLayout:
+    """The columns of a node that answers."""
+
+    classes: int
+    """Zero for a number, which travels as its bits so that it stays exact."""
+    words: int
+    """How many columns an answer takes: two for a float64."""
+    most_shortfall: int
+    """The most evidence that earlier ticks can lack, for a head that looks back."""
+    offloaded: Ints
+    """The alphabets of the partial that can be offloaded. Empty if none can."""
+
+    @cached_property
+    def alphabets(self) -> Ints:
+        answer = [self.classes or _WORD] * self.words
+        own = [2 * self.most_shortfall + 1, *answer, len(Place)]
+        return np.array([*own, *self.offloaded + 1], np.int64)
+
+    @cached_property
+    def silence(self) -> Partials:
+        """What stands in for a node that has stopped. The cloud answers for it."""
+        codes = np.zeros((len(self.alphabets), 1), code_type(self.alphabets))
+        codes[self.words + 2 :, 0] = self.offloaded
+        return codes
+
+    def pack(self, outcome: Outcome, shortfalls: Ints | int = 0) -> Partials:
+        """Return the codes of answers that the node made."""
+        answers = np.ascontiguousarray(outcome.prediction)
+        codes = self.silence.repeat(len(answers), axis=1)
+        if not self.classes:
+            answers = answers.astype(f"<f{4 * self.words}").view("<u4").reshape(-1, self.words).T
+        codes[0] = 2 * np.abs(shortfalls) - np.less(shortfalls, 0)
+        codes[1 : self.words + 1] = answers
+        codes[self.words + 1] = Place.NODE if outcome.places is None else outcome.places
+        return codes
+
+    def offload(self, codes: Partials, ticks: Bools, partials: Partials) -> None:
+        """Put partials in the place of some ticks' answers."""
+        codes[1 : self.words + 1, ticks] = 0
+        codes[self.words + 1, ticks] = Place.CLOUD
+        codes[self.words + 2 :, ticks] = partials
+
+    def is_offloaded(self, codes: Partials) -> Bools:
+        return np.asarray(codes[self.words + 1] == Place.CLOUD)
+
+    def unpack(
+        self, codes: Partials, output: Output, predict: Callable[[Bools, Partials], Outcome]
+    ) -> Outcome:
+        """Return the answers in codes, with `predict` called for the ticks left to the cloud.
+
+        Probabilities do not travel, so they are NaN for the node's own answers.
+        """
+        words, places = codes[1 : self.words + 1], codes[self.words + 1].astype(np.int64)
+        if self.classes:
+            answers = words[0].astype(np.intp)
+        else:
+            answers = np.array(words.T, "<u4", order="C").view(f"<f{4 * self.words}")[:, 0]
+        chances = np.full((self.classes, len(places)), np.nan) if output.has_probabilities else None
+        if (left := self.is_offloaded(codes)).any():
+            outcome = predict(left, codes[self.words + 2 :, left])
+            answers[left] = outcome.prediction
+            if chances is not None:
+                chances[:, left] = outcome.probabilities
+        return Outcome(answers, chances, places)
+
+
+@dataclass(frozen=True, eq=False)
+class Answering:
+    """What a node needs to answer. Without `exits` it runs the cloud's own head."""
+
+    layout: AnswerLayout
+    tables: Tables
+    exits: Exits | None = None
+
+
+class AnswerFormat(FrameFormat):
+    """Frames of answers. They leave out no column, since there is an answer with no device."""
+
+    def __init__(self, seed: int, devices: int, answering: Answering) -> None:
+        silence = answering.layout.silence
+        super().__init__(seed, devices, np.full(len(silence), -1), silence, answering.tables)
+
+    def _coded(self, evidence: list[bytes]) -> tuple[Bools, Ints]:
+        return np.ones((1, len(self.silence)), bool), np.zeros(len(evidence), np.int64)

@@ -1,0 +1,1 @@
+"""What a table's cells mean: times, sites, devices and values."""

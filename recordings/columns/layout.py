@@ -1,0 +1,274 @@
+"""What a table's columns mean: which give the time, site and device, and which are channels."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from thinwire.bundle.recording_spec import RecordingSpec
+from thinwire.operators.errors import UserError
+from thinwire.recordings.columns.cells import find_decimal_marks, plain_numbers, runs
+from thinwire.recordings.columns.local_time import settle_repeats, to_utc
+from thinwire.recordings.columns.times import Clock
+from thinwire.recordings.ordering.stash import Stash, Ticket
+from thinwire.recordings.tables.table import ROW, Table
+
+DEFAULT_SITE = "default"
+UNREADABLE_TIME = "unreadable time"
+
+_MAX_NS = 2**63
+
+Counted = Counter[tuple[str, ...]]
+"""How many rows each series has had, where times come from a rate."""
+
+
+class Origin(NamedTuple):
+    """Whose readings a row holds. Both are empty in a plain wide table."""
+
+    device: str
+    channel: str
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """Usable rows of a table."""
+
+    keys: pl.DataFrame
+    """`site` and `time`, and `device` and `channel` where columns give them."""
+    cells: pl.DataFrame
+
+
+class ReadCounts:
+    """What one pass over a table left out."""
+
+    def __init__(self) -> None:
+        self.set_aside: Counter[str] = Counter()
+        self.examples: dict[str, str] = {}
+        self.zoned = self.zoneless = False
+
+
+class TableLayout:
+    """One table, read as rows that each have a site, a time and an origin."""
+
+    def __init__(self, table: Table, spec: RecordingSpec, step_ns: int | None) -> None:
+        self.table, self._spec = table, spec
+        self.clock = None if spec.rate else Clock(table, spec, step_ns)
+        named = {"site": spec.site, "device": spec.device, "channel": spec.channel}
+        self._keys = {key: table.column(name, key) for key, name in named.items() if name}
+        self._key_columns = [*(self.clock.columns if self.clock else ()), *self._keys.values()]
+        self._by = [key for key in Origin._fields if key in self._keys]
+        self._from_name = self._match_file_name()
+        name = table.path.name if table.path else ""
+        self.zone = next((zone for glob, zone in spec.time_zone if fnmatch(name, glob)), None)
+        others = [name for name in table.schema if name not in self._key_columns]
+        self._values = [table.column(spec.value, "value")] if spec.value else others
+        target = table.names.find(spec.target) if spec.target else None
+        self._target = target if target in others else None
+        self.schema = dict(table.schema)
+        """After `survey`, a column of text that is all plain numbers counts as Float64."""
+        self._counted = Counted()
+        """As it stood before this table."""
+        self._stashed: tuple[Stash, list[tuple[Ticket, Ticket]]] | None = None
+        """The keys and cells of each chunk of a text file."""
+        self._numbers: set[str] = set()
+        """The columns whose spelling the stash has lost."""
+
+    @property
+    def has_origins(self) -> bool:
+        """Whether a row's cells mean different channels for different devices or names."""
+        return bool({"device", "channel"} & {*self._keys, *self._from_name})
+
+    def channels(self, origin: Origin) -> dict[str, str]:
+        """Return the column of each channel in the rows of one origin."""
+        prefix = f"{origin.device}_" if origin.device else ""
+        columns = {
+            prefix + (origin.channel or column): column
+            for column in self._values
+            if column != self._target
+        }
+        if self._target is None:
+            return columns
+        # A label belongs to the site, whichever device's file it stands in.
+        columns[self._target] = self._target
+        return columns if self.has_origins else {name: name for name in self._values}
+
+    def decimal(self, column: str) -> str | None:
+        """Return a column's decimal mark, if anything shows it."""
+        return self._spec.decimal or self._decimal_marks.get(column)
+
+    def origins(self, keys: pl.DataFrame) -> list[Origin]:
+        """Return the different origins of some rows, in the order in which they first come."""
+        if not self._by:
+            return [self._origin(())]
+        return list(map(self._origin, keys[self._by].unique(maintain_order=True).iter_rows()))
+
+    def parted(self, chunk: Chunk) -> Iterator[tuple[Origin, Chunk]]:
+        """Part a chunk by origin."""
+        if not self._by:
+            yield self._origin(()), chunk
+            return
+        groups = chunk.keys.with_row_index().group_by(self._by, maintain_order=True).agg("index")
+        order = groups["index"].explode()
+        keys, cells, start = chunk.keys[order], chunk.cells[order], 0
+        for *names, size in groups.with_columns(pl.col("index").list.len()).iter_rows():
+            yield self._origin(names), Chunk(keys.slice(start, size), cells.slice(start, size))
+            start += size
+
+    def survey(self, counted: Counted, counts: ReadCounts, stash: Stash) -> Iterator[pl.DataFrame]:
+        """Yield the keys of the rows that can be placed, in the first pass over the table.
+
+        `counted` carries rows at a rate from file to file. Text is parsed here once and for all,
+        and kept in `stash` for the later passes.
+        """
+        self._counted = counted.copy() if self.clock is None else Counted()
+        if not self.table.is_text:
+            yield from (chunk.keys for chunk in self._parsed((), (), counted, counts))
+            return
+        columns = list(dict.fromkeys([*self._values, *filter(None, [self._target])]))
+        self._numbers, tickets = self._find_numbers(), []
+        throughout = set(self._numbers)
+        for chunk in self._parsed(columns, self._numbers, counted, counts):
+            tickets.append((stash.put(chunk.keys), stash.put(chunk.cells[[*columns, ROW]])))
+            throughout &= {cells.name for cells in chunk.cells if cells.dtype.is_float()}
+            yield chunk.keys
+        self._stashed = stash, tickets
+        self.schema |= dict.fromkeys(throughout, pl.Float64())
+
+    def chunks(self, columns: Sequence[str], spelt: Collection[str]) -> Iterator[Chunk]:
+        """Yield the rows that `survey` placed. Cells of the columns in `spelt` stay as written."""
+        if self._stashed is None or not self._numbers.isdisjoint(spelt):
+            yield from self._parsed(columns, (), self._counted.copy(), ReadCounts())
+            return
+        stash, tickets = self._stashed
+        for keys, cells in tickets:
+            yield Chunk(stash.get(keys), stash.get(cells, [*dict.fromkeys(columns), ROW]))
+
+    def _origin(self, names: Sequence[str]) -> Origin:
+        fixed = {"device": self._from_name.get("device", ""), "channel": ""}
+        return Origin(**fixed | dict(zip(self._by, names, strict=True)))
+
+    def _find_numbers(self) -> set[str]:
+        """Return the columns of text that begin as plain numbers, whose spelling will not count."""
+        if self._spec.value:  # Each channel of a long table holds its own kind of cell.
+            return set()
+        texts = [name for name in self._values if self.table.schema[name] == pl.String]
+        plain = plain_numbers(self.table.sample(texts))
+        declared = {*map(self.table.names.find, self._spec.text)}
+        return {name for name in plain if name not in declared and self.decimal(name) != ","}
+
+    def _parsed(
+        self, columns: Sequence[str], numbers: Collection[str], counted: Counted, counts: ReadCounts
+    ) -> Iterator[Chunk]:
+        wanted = list(dict.fromkeys([*self._key_columns, *columns]))
+        for cells in self.table.chunks(wanted, numbers):
+            chunk = self._place(cells, counted, counts)
+            del cells
+            if chunk.keys.height:
+                yield chunk
+            del chunk
+
+    def _place(self, cells: pl.DataFrame, counted: Counted, counts: ReadCounts) -> Chunk:
+        keys = self._read_names(cells)
+        faults = {f"no {key}": keys[key].is_null() for key in self._keys}
+        if self.clock is None:
+            times = self._count_rows(keys, counted)
+        else:
+            times, zoneless = self.clock.read(cells)
+            faults = {UNREADABLE_TIME: times.is_null(), **faults}
+            if times.has_nulls():
+                faults = {"no time": (self.clock.text(cells) == "").fill_null(True), **faults}
+            counts.zoned |= (~zoneless & times.is_not_null()).any()
+            if self.zone:
+                later = cells[ROW].replace_strict(
+                    self._later, default=None, return_dtype=pl.Boolean
+                )
+                times = to_utc(times, self.zone, later).zip_with(zoneless, times)
+                faults["local time that a change of clocks skips or repeats"] = times.is_null()
+            else:
+                counts.zoneless |= (zoneless & times.is_not_null()).any()
+        keys = keys.with_columns(times.alias("time"))
+        if not any(fault.any() for fault in faults.values()):
+            return Chunk(keys, cells)
+        usable = pl.repeat(True, cells.height, eager=True)
+        for cause, fault in faults.items():
+            if (lost := cells.filter(fault & usable)).height:
+                counts.set_aside[cause] += lost.height
+                written = self.clock.text(lost[:1])[0] if self.clock else None
+                example = f"row {lost[ROW][0]}" + (f' ("{written[:40]}")' if written else "")
+                counts.examples.setdefault(cause, example)
+            usable &= ~fault
+        return Chunk(keys.filter(usable), cells.filter(usable))
+
+    def _read_names(self, cells: pl.DataFrame) -> pl.DataFrame:
+        names = {key: _as_names(cells[column]) for key, column in self._keys.items()}
+        if "site" not in names:
+            site = self._from_name.get("site", DEFAULT_SITE)
+            names["site"] = pl.repeat(site, cells.height, eager=True)
+        return pl.DataFrame(names)
+
+    def _count_rows(self, keys: pl.DataFrame, counted: Counted) -> pl.Series:
+        assert self._spec.rate is not None
+        numbers = np.empty(keys.height, dtype=np.int64)
+        # Files of the same columns follow each other; files of other columns run side by side.
+        source = (self._from_name.get("device", ""), *sorted(self._values))
+        for names, rows in keys.with_row_index().group_by(keys.columns):
+            series = (*names, *source)
+            numbers[rows["index"].to_numpy()] = counted[series] + np.arange(rows.height)
+            counted[series] += rows.height
+        whole_ns, part_ns = divmod(10**9 / self._spec.rate, 1)
+        if int(numbers.max(initial=1)) * whole_ns >= _MAX_NS:
+            raise UserError(f"{self.table.label}: at recording.rate the rows span centuries.")
+        return pl.Series(numbers * whole_ns + np.round(numbers * float(part_ns)).astype(np.int64))
+
+    @cached_property
+    def _later(self) -> dict[int, bool]:
+        assert self.zone is not None
+        return settle_repeats(self._local_times(), self.zone)
+
+    def _local_times(self) -> Iterator[pl.DataFrame]:
+        assert self.clock is not None
+        for cells in self.table.chunks(list(dict.fromkeys(self._key_columns))):
+            times, zoneless = self.clock.read(cells)
+            rows = self._read_names(cells).with_columns(cells[ROW], time=times)
+            yield rows.filter(zoneless & times.is_not_null())
+
+    @cached_property
+    def _decimal_marks(self) -> dict[str, str]:
+        texts = [name for name in self._values if self.table.schema[name] == pl.String]
+        return find_decimal_marks(self.table.sample(texts))
+
+    def _match_file_name(self) -> dict[str, str]:
+        pattern, path = self._spec.files, self.table.path
+        if pattern is None or "{" not in pattern:
+            return {}
+        holes = {
+            "{site}": "(?P<site>[^/]+?)",
+            "{device}": "(?P<device>[^/]+?)",
+            "*": "[^/]*",
+            "?": "[^/]",
+        }
+        parts = re.split(r"(\{site\}|\{device\}|[*?])", re.sub(r"\*+", "*", pattern))
+        regex = "".join(holes.get(part, re.escape(part)) for part in parts)
+        name = path.absolute().as_posix() if path else ""
+        match = re.search(rf"/{regex}(?:\.[a-z]+)?(?:\.gz)?$", name, re.IGNORECASE)
+        if match is None:
+            raise UserError(
+                f'{self.table.label}: expected a file whose name fits recording.files, "{pattern}".'
+            )
+        return match.groupdict()
+
+
+def _as_names(cells: pl.Series) -> pl.Series:
+    if cells.dtype.is_nested():
+        raise UserError(f'column "{cells.name}": expected names, got {cells.dtype}.')
+    names, repeats = runs(cells)
+    if names.dtype.is_float():
+        names = names.fill_nan(None).cast(pl.String).str.strip_suffix(".0")
+    names = names.cast(pl.String).str.strip_chars().replace("", None)
+    return names.gather(pl.Series(np.arange(len(names), dtype=np.uint32).repeat(repeats)))

@@ -1,0 +1,176 @@
+"""Guessing the `[recording]` keys that say whose readings a row holds."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import polars as pl
+
+from thinwire.bundle.keys import Keys
+from thinwire.bundle.recording_spec import RecordingSpec, parse_recording
+from thinwire.operators.errors import UserError
+from thinwire.operators.features.channels import Channel
+from thinwire.recordings.columns.times import find_time_columns
+from thinwire.recordings.drafting.guess_devices import shared_start
+from thinwire.recordings.ordering.survey import OverlappingFiles
+from thinwire.recordings.ordering.to_blocks import DisputedChannel
+from thinwire.recordings.recording import Recording
+from thinwire.recordings.tables.sources import RecordingsLike, open_tables
+from thinwire.recordings.tables.table import Table
+
+_ID = "(?:[ _]?(?:id|name|no|number))?"
+_SITE = f"(?:site|subject|participant|user|patient|wearer|home|house|household|machine){_ID}"
+_DEVICE = f"(?:device|station|node|mote|sensor){_ID}"
+_CHANNELS = (f"entity{_ID}|_?field", "channel|variable|metric|parameter|tag|topic|measurement|name")
+_VALUE = "_?value|state|reading"
+
+
+class Guess(NamedTuple):
+    """A key's value, and why. There is no reason for what the user gave."""
+
+    value: Any
+    reason: str = ""
+
+
+def guess_layout(
+    sources: RecordingsLike, given: Mapping[str, Any], step_ns: int | None
+) -> tuple[Recording, dict[str, Guess]]:
+    """Open a recording, and return it with the `[recording]` keys that do so."""
+    keys = {key: Guess(value) for key, value in given.items()}
+    tables = open_tables(sources, _spec(keys))
+    keys = _guess_columns(tables, _spec(keys)) | keys
+
+    def reopen() -> Recording:
+        return Recording(tables, _spec(keys), step_ns)
+
+    try:
+        recording = reopen()
+    except OverlappingFiles:
+        if (pattern := _file_pattern(tables)) is None or "device" in keys:
+            raise
+        reason = "The files have the same columns and times. If they are sites, write {site}."
+        keys["files"] = Guess(pattern, reason)
+        recording = reopen()
+    if _is_disputed(recording, _spec(keys)):
+        reason = "Each has its own target, so each is a site. For devices, name one's target."
+        if "device" in keys and keys["device"].reason and "site" not in keys:
+            keys["site"] = Guess(keys.pop("device").value, reason)
+        elif "files" in keys and keys["files"].reason and "site" not in keys:
+            keys["files"] = Guess(keys["files"].value.replace("{device}", "{site}"), reason)
+        recording = reopen()
+    units = {layout.clock.unit for layout in recording.layouts if layout.clock}
+    if len(units) == 1 and (unit := units.pop()) and "time_format" not in keys:
+        keys["time_format"] = Guess(unit, "The unit of the times, going by their size and name.")
+    if not {"site", "device", "files"} & keys.keys():
+        _refuse_mixed_series(recording)
+    return recording, keys
+
+
+def _spec(keys: Mapping[str, Guess]) -> RecordingSpec:
+    values = {key: guess.value for key, guess in keys.items()}
+    return parse_recording(Keys(values, "--set", "recording."))
+
+
+def _guess_columns(tables: Sequence[Table], spec: RecordingSpec) -> dict[str, Guess]:
+    guesses = {}
+    if not spec.time and not spec.rate and len(times := set(map(find_time_columns, tables))) == 1:
+        columns = times.pop()
+        guesses["time"] = Guess(columns[0] if len(columns) == 1 else columns, "These hold times.")
+    stated = (spec.target, spec.site, spec.device, spec.channel, spec.value, *spec.time)
+    taken = {tables[0].names.find(name) for name in stated if name}
+    free = [
+        name
+        for name, dtype in tables[0].schema.items()
+        if name not in taken and all(table.names.find(name) for table in tables)
+        if not dtype.is_float()
+    ]
+
+    def named(*patterns: str, among: Sequence[str] = free) -> str | None:
+        fitting = (name for each in patterns for name in among if re.fullmatch(each, name, re.I))
+        return next(fitting, None)
+
+    value = named(_VALUE, among=[name for name in tables[0].schema if name not in taken])
+    channel = named(*_CHANNELS) or (named(_DEVICE) if len(tables[0].schema) <= 4 else None)
+    if value and channel and not spec.channel and _holds_names(tables[0], channel):
+        guesses["channel"] = Guess(channel, "A long table: each row names its channel here,")
+        guesses["value"] = Guess(value, "and has its reading here.")
+        free.remove(channel)
+    if (site := named(_SITE)) and "{site}" not in (spec.files or ""):
+        guesses["site"] = Guess(site, "Its name suggests one installation for each value.")
+    if (device := named(_DEVICE)) and "{device}" not in (spec.files or ""):
+        several = len(tables) > 1 or _varies(tables[0], device)
+        if several and _holds_names(tables[0], device):
+            guesses["device"] = Guess(device, "Channels are named <device>_<column>.")
+    return guesses
+
+
+def _varies(table: Table, column: str) -> bool:
+    names: set[object] = set()
+    for chunk in table.chunks([column]):
+        names.update(chunk[column].drop_nulls().unique())
+        if len(names) > 1:
+            return True
+    return False
+
+
+def _holds_names(table: Table, column: str) -> bool:
+    """Tell a column called "sensor" that names sensors from one that holds readings."""
+    cells = table.sample([column])[column].drop_nulls().cast(pl.String)
+    numbers = cells.cast(pl.Float64, strict=False).drop_nulls()
+    if 2 * len(numbers) < len(cells):
+        return True
+    numbered = re.search(r"(id|no|number)$", column, re.I) or column.lower() in ("station", "node")
+    return bool(numbered) and not (numbers % 1).any()
+
+
+def _file_pattern(tables: Sequence[Table]) -> str | None:
+    """Return a pattern in which {device} is the part of the files' names that differs."""
+    paths = [table.path.absolute() for table in tables if table.path]
+    if len(set(paths)) < len(tables):
+        return None
+    stems = [re.sub(r"(\.[a-z]+)?(\.gz)?$", "", path.name, count=1, flags=re.I) for path in paths]
+    if len(set(stems)) == 1:
+        return "{device}/*"
+    start = re.sub(r"[^-_. ]*$", "", shared_start(stems))
+    if all(stem[len(start) :][:1].isdigit() for stem in stems):
+        start = re.sub(r"[^-_. ]*.$", "", start)
+    end = re.sub(r"^[^-_. ]*", "", shared_start([stem[len(start) :][::-1] for stem in stems])[::-1])
+    # A date in the name will differ in the next export.
+    return re.sub(r"\d", "?", f"{start}{{device}}{end}")
+
+
+def _is_disputed(recording: Recording, spec: RecordingSpec) -> bool:
+    target = recording.find(spec.target or "")
+    if target is None or not recording.devices:
+        return False
+    try:
+        for _ in recording.blocks([Channel(target, recording.categories(target))]):
+            pass
+    except DisputedChannel:
+        return True
+    return False
+
+
+def _refuse_mixed_series(recording: Recording) -> None:
+    """Refuse rows that share their times because they are several series, not repeats."""
+    layout = recording.layouts[0]
+    if layout.has_origins or layout.clock is None:
+        return
+    block = next(recording.blocks(()))
+    if 3 * len(set(block.times_ns)) > 2 * len(block.times_ns):
+        return
+    for name in recording.columns:
+        if layout.table.schema.get(name, pl.Float64).is_float():
+            continue
+        try:
+            block = next(recording.blocks([Channel(name, recording.categories(name))]))
+        except UserError:
+            continue
+        rows = pl.DataFrame({"time": block.times_ns, "name": block.values[0]})
+        most = rows.group_by("time").len()["len"].to_numpy().max()
+        if not rows.is_duplicated().any() and rows["name"].n_unique() <= 2 * most < rows.height:
+            raise UserError(
+                f'{recording.label}: rows share their times and differ in "{name}". Say what it '
+                f'names: set recording.site or recording.device to "{name}", or, in a long table, '
+                "recording.channel and recording.value."
+            )

@@ -1,0 +1,1 @@
+"""Putting rows in order of site and time, in bounded memory."""

@@ -1,0 +1,1 @@
+"""Files and data frames as chunks of cells."""

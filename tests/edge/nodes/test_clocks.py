@@ -1,0 +1,207 @@
+"""A live device under clocks that are wrong. Time is passed in, so nothing here sleeps."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from tests import sensors
+from thinwire.edge.nodes.node_set import NodeSet
+from thinwire.operators.features.live_order import Now
+from thinwire.runtime.counters import Counters
+from thinwire.runtime.store import Store
+
+HOUR, DAY = 3600, 86_400
+START = 1_800_000_000
+CHANNELS = sensors.channels("a")
+
+
+class Live:
+    """Device a at a step of one second. The wall clock is `offset` from the true time."""
+
+    def __init__(self, path, **keys):
+        pipeline = sensors.bundle().pipeline.source | {"step": "1s", "max_delay": "5s"} | keys
+        rows = sensors.simulate(step_ns=10**9, ticks=300)
+        self.bundle = sensors.split(pipeline, sensors.model("linear"), rows)
+        self._path, self.time, self.offset, self.sent = path, START, 0, []
+        self.counters, self.store = Counters(), None
+        self.restart()
+
+    def close(self):
+        self.store.close()
+
+    def restart(self):
+        if self.store:
+            self.close()
+        self.store, self._booted = Store(self._path), self.time - 1
+        self.store.db.execute("PRAGMA synchronous = OFF")
+        self.node_set = NodeSet(self.bundle, ["a"], self.store, self.counters)
+        self.node_set.wake(["s"], self.now)
+
+    @property
+    def now(self):
+        return Now(round((self.time + self.offset) * 1e9), round((self.time - self._booted) * 1e9))
+
+    def read(self, count=1, *, stamp_off=0, period=1, value=1.0, channels=CHANNELS):
+        for _ in range(count):
+            time_ns = self.now.wall_ns + round(stamp_off * 1e9)
+            self.node_set.hear("s", time_ns, dict.fromkeys(channels, value), self.now)
+            self.wait(period, period)
+
+    def wait(self, seconds, step=1):
+        for _ in range(round(seconds / step) if step else 1):
+            self.time += step
+            self.node_set.advance(self.now)
+            frames = [it for some in self.node_set.take() for it in some.payloads if it[0]]
+            for run in self.bundle.node("a").frames.unpack(frames):
+                self.sent += zip(range(run.start, run.stop), run.partials[0].tolist(), strict=True)
+        with self.store.transaction():
+            self.node_set.save()
+        self.node_set.saved()
+
+    def ticks(self):
+        self.wait(30)
+        return [tick - START for tick, _ in self.sent]
+
+
+@pytest.fixture
+def live(tmp_path):
+    made = []
+    yield lambda **keys: made.append(Live(tmp_path / "state.db", **keys)) or made[-1]
+    with closing(made[0]):
+        pass
+
+
+@pytest.mark.parametrize(("off", "before"), [(DAY, 0), (DAY, 10), (-DAY, 10), (60, 10)])
+def test_one_reading_with_a_wild_stamp_is_set_aside_and_names_the_device(live, off, before):
+    it = live()
+    it.read(before)
+    it.read(stamp_off=off, period=0)
+    it.read(20 - before)
+    assert it.ticks() == list(range(20))
+    assert it.counters.aside == {("clock", "s/a"): 1}
+
+
+@pytest.mark.parametrize("hold", ["0s", "until_change"])
+def test_a_device_that_boots_in_1970_walks_through_no_years(live, hold):
+    it = live(hold=hold)
+    it.offset = 100 - START
+    it.read(10)
+    it.offset = 0
+    it.read(10)
+    ticks = it.ticks()
+    assert ticks[:20] == [*range(100 - START, 110 - START), *range(10, 20)]
+    assert len(ticks) <= 50
+
+
+@pytest.mark.parametrize("own_clock", [False, True])
+def test_a_step_back_repeats_no_tick(live, own_clock):
+    it = live()
+    it.read(700, period=1)
+    it.offset = 0 if own_clock else -600
+    it.read(650, stamp_off=-600 * own_clock)
+    assert it.ticks() == list(range(750))
+    assert it.counters.by_cause() == {"repeated": 600}
+
+
+@pytest.mark.parametrize("hold", ["0s", "until_change"])
+def test_a_step_ahead_that_is_put_right_leaves_no_hole_later(live, hold):
+    it = live(hold=hold)
+    it.read(10)
+    it.offset = 8 * HOUR
+    it.read(10)
+    it.offset = 0
+    it.read(10)
+    assert it.ticks()[:30] == [*range(10), *range(8 * HOUR + 10, 8 * HOUR + 20), *range(20, 30)]
+    it.wait(START + 8 * HOUR - it.time, 10)
+    it.sent.clear()
+    it.read(30)
+    assert set(it.ticks()) >= set(range(8 * HOUR, 8 * HOUR + 30))
+
+
+def test_a_quiet_sensor_holds_by_the_clock_through_a_reboot_until_it_has_gone(live):
+    it = live(hold="until_change", max_delay="1min")
+    it.read(value=3.0)
+    it.wait(14 * HOUR, 60)
+    it.time += 45
+    it.restart()
+    it.wait(600, 60)
+    assert it.ticks() == list(range(len(it.sent)))
+    assert len(it.sent) > 14 * HOUR + 500
+    assert len({value for _, value in it.sent}) == 1
+    it.read(value=None)
+    it.wait(120)
+    assert it.sent[-1][1] == it.bundle.node("a").silence.item()
+
+
+def test_a_device_that_was_off_for_hours_does_not_vouch_for_them(live):
+    it = live(hold="until_change")
+    it.read(5)
+    it.time += 20 * HOUR
+    it.restart()
+    it.wait(30)
+    ticks = it.ticks()
+    assert not [tick for tick in ticks if 10 < tick < 20 * HOUR]
+    assert ticks[-1] > 20 * HOUR + 30
+
+
+def test_readings_that_a_source_kept_while_the_device_was_down_are_not_late(live):
+    it = live(hold="until_change")
+    it.read(5)
+    it.time += 60
+    it.restart()
+    it.wait(2)
+    for behind in range(62, 0, -1):
+        it.read(stamp_off=-behind, period=0, value=float(behind))
+    assert it.ticks()[:67] == list(range(67))
+    assert not it.counters.aside
+
+
+def test_a_visit_to_1970_does_not_let_ticks_repeat(live):
+    it = live()
+    it.read(200)
+    it.offset = -START
+    it.read(20)
+    it.offset = -100
+    it.read(100)
+    assert [tick for tick in it.ticks() if tick >= 0] == list(range(220))
+
+
+def test_readings_piped_in_from_the_past_lose_nothing_to_gaps_or_pauses(live):
+    it = live()
+    stamps = [0, 1, 2, 500, 501, DAY, 3 * DAY, 3 * DAY + 1]
+    for stamp in stamps:
+        it.read(stamp_off=START - 30 * DAY + stamp - it.time, period=0)
+        it.wait(30)
+    assert it.ticks() == [stamp - 30 * DAY for stamp in stamps]
+    assert not it.counters.aside
+
+
+def test_a_channel_that_lags_by_less_than_the_lateness_is_waited_for(live):
+    it = live(lateness="3s")
+    it.read(period=1)
+    for _ in range(20):
+        it.read(period=0, channels=CHANNELS[1:])
+        it.read(stamp_off=-1, channels=CHANNELS[:1])
+    assert it.ticks() == list(range(21))
+    whole = it.sent[0][1]
+    assert [value for _, value in it.sent[:20]] == [whole] * 20
+
+
+def test_a_report_that_misses_its_tick_is_still_held_from_the_next(live):
+    it = live(hold="until_change")
+    it.read(value=1.0)
+    it.wait(8)
+    it.read(value=2.0, stamp_off=-5)
+    it.ticks()
+    assert it.sent[-1][1] != it.sent[0][1]
+    assert it.counters.by_cause() == {"late": 1}
+
+
+def test_a_restart_goes_on_with_the_frame_that_was_begun(live):
+    it = live()
+    for value in range(12):
+        it.read(value=float(value))
+        it.restart()
+    assert it.ticks() == list(range(12))
+    assert len(np.unique([value for _, value in it.sent])) == 12

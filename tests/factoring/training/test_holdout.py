@@ -1,0 +1,69 @@
+import numpy as np
+import polars as pl
+import pytest
+
+from thinwire.factoring.table import feature_table
+from thinwire.factoring.training.holdout import hold_out
+from thinwire.operators.errors import UserError
+
+
+def table_of(rows, sites=1, **keys):
+    index = np.arange(rows)
+    times = pl.Series(index % (rows // sites) * 1000).cast(pl.Datetime("ms"))
+    frame = pl.DataFrame({"time": times, "site": index * sites // rows, "x": index * 1.0})
+    pipeline = {"name": "p", "step": "1s", "recording": {"time": "time", "site": "site"}}
+    return feature_table(pipeline | {"devices": {"a": {"channels": ["x"]}}} | keys, frame)
+
+
+def parts_of(table, classes=None, **options):
+    held = hold_out(table, np.arange(len(table)), classes, **options)
+    return held.training, held.validation, held.test
+
+
+def test_parts_are_interleaved_blocks_of_70_15_and_15_percent():
+    parts = parts_of(table_of(12_000))
+    assert [len(part) for part in parts] == [8400, 1800, 1800]
+    assert len(np.unique(np.concatenate(parts))) == 12_000
+    for part in parts:
+        assert 10 < np.count_nonzero(np.diff(part) > 1) <= len(part) / 25
+        assert part.min() < 1000
+        assert part.max() > 11_000
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_no_reading_serves_two_parts_and_every_class_reaches_each(seed):
+    table = table_of(6000, sites=2, window={"length": 10, "hop": 2}, horizon="4s")
+    classes = np.zeros(len(table), np.int64)
+    classes[100:400], classes[1490:1580] = 1, 2
+    parts = parts_of(table, classes, seed=seed)
+
+    def touched(part):
+        ends = zip(table.site_index[part], table.ticks[part] * 2, strict=True)
+        return {(site, tick) for site, end in ends for tick in range(end - 9, end + 5)}
+
+    used = [touched(part) for part in parts]
+    assert len(set().union(*used)) == sum(map(len, used))
+    assert all(set(classes[part]) == {0, 1, 2} for part in parts)
+    assert sum(map(len, parts)) > 0.85 * len(table)
+
+
+def test_a_class_seen_once_is_trained_on():
+    for row in range(0, 200, 7):
+        classes = (np.arange(200) == row).astype(np.int64)
+        assert row in parts_of(table_of(200), classes)[0]
+
+
+def test_whole_sites_are_held_out_and_training_keeps_every_class():
+    table = table_of(2000, sites=20)
+    classes = np.where(table.site_index < 3, table.site_index + 1, 0)
+    sites = [set(table.site_index[part]) for part in parts_of(table, classes, by="site")]
+    assert [len(own) for own in sites] == [14, 3, 3]
+    assert len(set().union(*sites)) == 20
+    assert {0, 1, 2} <= sites[0]
+
+
+def test_too_few_sites_or_rows_are_refused():
+    with pytest.raises(UserError, match="at least 3, and the recording has 2"):
+        parts_of(table_of(100, sites=2), by="site")
+    with pytest.raises(UserError, match="too few"):
+        parts_of(table_of(100, window={"length": 60}))

@@ -1,0 +1,59 @@
+import io
+import json
+from datetime import datetime
+from itertools import pairwise
+
+import polars as pl
+import pytest
+from sklearn.linear_model import LogisticRegression, RidgeClassifier
+
+from tests import sensors
+from thinwire.factoring.split import split
+from thinwire.flows.cloud_steps.catalogue import Catalogue
+from thinwire.flows.cloud_steps.join import Ready
+from thinwire.flows.cloud_steps.json_lines import json_lines
+from thinwire.flows.cloud_steps.predict import predict, to_table
+from thinwire.flows.cloud_steps.write import GrowingFile
+from thinwire.operators.blocks import Run
+from thinwire.operators.errors import UserError
+from thinwire.operators.join.join import Joined
+from thinwire.recordings.writer import write_text
+
+
+def test_a_file_that_holds_something_else_is_not_added_to(tmp_path):
+    (path := tmp_path / "rows.csv").write_text("a,b\n1,2")
+    with pytest.raises(UserError, match="holds no predictions"):
+        GrowingFile(path)
+    assert path.read_text() == "a,b\n1,2"
+
+
+def classifier(model):
+    rows = sensors.rows().with_columns(pl.col("state") + ', "odd"\n\\ ü')
+    fitted = model.fit(rows.select(sensors.channels()).to_pandas(), rows["state"].to_numpy())
+    return split(sensors.simulated_pipeline(), fitted, rows)
+
+
+@pytest.mark.parametrize("model", [None, LogisticRegression(max_iter=500), RidgeClassifier()])
+def test_the_lines_hold_what_the_table_does_whatever_the_names(model):
+    bundle = classifier(model) if model else sensors.bundle()
+    values = {name: sensors.rows()[name].to_numpy()[:30] for name in sensors.channels()}
+    joined = [
+        Joined(site, start, start + 30, runs)
+        for site, start, known in [('a,"b"}\n', -10, (3, 3, 3)), ("ü", 45 * 10**9, (3, 1, 0))]
+        for runs in [
+            [
+                Run(start, start + 30, node.partials(values), bytes([evidence]))
+                for node, evidence in zip(bundle.inputs, known, strict=True)
+            ]
+        ]
+    ]
+    (predictions,) = predict(Catalogue(bundle), 99, [Ready((2, bundle.id), joined, [])])
+    write_text(to_table(predictions), table := io.BytesIO(), ".jsonl")
+    text, borders = json_lines(predictions)
+
+    def read(line):
+        row = json.loads(bytes(line))
+        return list((row | {"time": datetime.fromisoformat(row["time"])}).items())
+
+    lines = [text[start + 1 : end] for start, end in pairwise(borders)]
+    assert list(map(read, lines)) == list(map(read, table.getvalue().splitlines()))

@@ -1,0 +1,182 @@
+"""docs/formats/frames.md, followed by a decoder that shares none of our code."""
+
+import json
+import re
+import struct
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from thinwire.operators.blocks import Run
+from thinwire.operators.frames.format import FrameFormat, peek
+from thinwire.operators.frames.tables import Tables, learn_tables
+from thinwire.operators.models.interfaces import code_type
+
+DOCS = Path(__file__).parents[3] / "docs" / "formats"
+FORMATS = json.loads((DOCS / "frame_vectors.json").read_text())
+VECTORS = [
+    pytest.param(known, frame, id=f"{known['name']}: {frame['name']}")
+    for known in FORMATS
+    for frame in known["frames"]
+]
+
+
+def least_shift(number, limit):
+    return next(bits for bits in range(64) if number >> bits < limit)
+
+
+class RangeDecoder:
+    def __init__(self, body):
+        self.body = iter(body)
+        self.span = 2**32
+        self.value = int.from_bytes(bytes(next(self.body, 0) for _ in range(4)), "big")
+
+    def slot(self, total):
+        return self.value // (self.span // total)
+
+    def narrow(self, total, bottom, size):
+        self.span //= total
+        self.value -= self.span * bottom
+        self.span *= size
+        while self.span < 2**24:
+            self.value = self.value * 256 + next(self.body, 0)
+            self.span *= 256
+
+    def uniform(self, choices):
+        value = 0
+        while choices > 1:
+            bits = least_shift(choices - 1, 4096)
+            total = ((choices - 1) >> bits) + 1
+            digit = self.slot(total)
+            self.narrow(total, digit, 1)
+            value += digit << bits
+            choices = min(1 << bits, choices - (digit << bits))
+        return value
+
+    def token(self, bounds, row):
+        slot = self.slot(65536)
+        token = next(token for token in range(65536) if slot <= bounds[row + token])
+        bottom = bounds[row + token - 1] + 1 if token else 0
+        self.narrow(65536, bottom, bounds[row + token] + 1 - bottom)
+        return token
+
+
+def decode_with_tables(tables, body, sent, count):
+    decoder, alphabets = RangeDecoder(body), tables["alphabets"]
+    shifts = [least_shift(alphabet - 1, 256) for alphabet in alphabets]
+    contexts = [17 + 32 * (((a - 1) >> s) + 1) for a, s in zip(alphabets, shifts, strict=True)]
+
+    def token_in(column, context):
+        return decoder.token(tables["bounds"], tables["rows"][sum(contexts[:column]) + context])
+
+    first = {}
+    for c in sent:
+        context = 16 * first[c - 1] // alphabets[c - 1] if c - 1 in sent else 16
+        start = token_in(c, context) << shifts[c]
+        first[c] = start + decoder.uniform(min(1 << shifts[c], alphabets[c] - start))
+    ticks, motion, activity, level = [first], dict.fromkeys(sent, 7), 0, 0
+    for _ in range(count - 1):
+        tick, paces = {}, 0
+        for c, last in ticks[-1].items():
+            token = token_in(c, 17 + 32 * (last >> shifts[c]) + 4 * motion[c] + level)
+            sign, half = (1 if token % 2 else -1), (token + 1) // 2
+            bits = next(bits for bits in range(32) if half - 8 * bits < 16)
+            size = ((half - 8 * bits) << bits) + decoder.uniform(1 << bits)
+            tick[c] = (last + sign * size) % alphabets[c]
+            pace = sum(edge <= size for edge in (1, tables["medium"][c], tables["large"][c]))
+            motion[c] = 3 + sign * pace
+            paces += pace
+        activity = 3 * activity // 4 + 64 * paces // max(len(sent), 1)
+        level = sum(edge <= activity for edge in tables["levels"])
+        ticks.append(tick)
+    return ticks
+
+
+def decode(known, payload):
+    assert zlib.crc32(payload[:-4], known["seed"]) == int.from_bytes(payload[-4:], "little")
+    rest = iter(payload[:-4])
+
+    def varint():
+        byte = next(rest)
+        return byte if byte < 128 else byte - 128 + 128 * varint()
+
+    flags, zigzag, count = next(rest), varint(), varint()
+    assert flags & 0xF0 == 0x40
+    repeats = varint() if flags & 4 else 0
+    evidence = [3] * known["devices"]
+    if flags & 8:
+        packed = [next(rest) for _ in range(known["devices"] // 4 + 1)]
+        evidence = [packed[n // 4] >> 2 * (n % 4) & 3 for n in range(known["devices"])]
+    owners, tables, body = known["owners"], known["tables"], bytes(rest)
+    sent = [c for c, o in enumerate(owners) if (3 in evidence if o < 0 else evidence[o] == 3)]
+
+    if tables is None:
+        floats = struct.iter_unpack("<f", body)
+        ticks = [{c: next(floats)[0] for c in sent} for _ in range(count - repeats)]
+    elif flags & 1:
+        uniform = RangeDecoder(body).uniform
+        ticks = [{c: uniform(tables["alphabets"][c]) for c in sent} for _ in range(count - repeats)]
+    else:
+        ticks = decode_with_tables(tables, body, sent, count - repeats)
+    return {
+        "start": -(zigzag + 1) // 2 if zigzag % 2 else zigzag // 2,
+        "evidence": evidence,
+        "holds": bool(flags & 2),
+        "ticks": [
+            [tick.get(c, silent) for c, silent in enumerate(known["silence"])]
+            for tick in ticks[:1] * repeats + ticks
+        ],
+    }
+
+
+def frame_format(known):
+    tables = known["tables"]
+    if tables:
+        kinds = {"rows": np.uint32, "bounds": np.uint16}
+        tables = Tables(**{k: np.array(v, kinds.get(k, np.int64)) for k, v in tables.items()})
+    silence = np.array(known["silence"], code_type(tables and tables.alphabets))[:, None]
+    return FrameFormat(known["seed"], known["devices"], np.array(known["owners"]), silence, tables)
+
+
+@pytest.mark.parametrize(("known", "frame"), VECTORS)
+def test_the_page_is_enough_to_decode_a_vector(known, frame):
+    assert decode(known, bytes.fromhex(frame["payload"])).items() <= frame.items()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(("known", "frame"), VECTORS)
+def test_thinwire_writes_and_reads_a_vector(known, frame, compiled):
+    frames, start = frame_format(known), frame["start"]
+    partials = np.array(frame["ticks"], frames.silence.dtype).T
+    run = Run(
+        start, start + len(frame["ticks"]), partials, bytes(frame["evidence"]), frame["holds"]
+    )
+    (payload,) = frames.pack([run], compiled=compiled)
+    assert payload.hex() == frame["payload"]
+    np.testing.assert_equal(frames.unpack([payload], compiled=compiled), [run])
+
+
+def test_the_vectors_show_every_flag_and_the_example_on_the_page():
+    payloads = [bytes.fromhex(frame["payload"]) for known in FORMATS for frame in known["frames"]]
+    assert np.bitwise_or.reduce([peek(payload).flags for payload in payloads]) == 15
+    (example,) = re.findall(r"^44 [0-9a-f ]+$", (DOCS / "frames.md").read_text(), re.MULTILINE)
+    assert bytes.fromhex(example) in payloads
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_page_is_enough_to_decode_random_frames(seed):
+    rng = np.random.default_rng(seed)
+    alphabets = rng.choice([1, 2, 3, 31, 32, 33, 256, 257, 4097, 70_000, 2**32], 5)
+    steps = rng.laplace(size=(5, 2000)) * np.sqrt(alphabets)[:, None] * rng.random(2000) ** 4
+    codes = (np.rint(steps).cumsum(axis=1) % alphabets[:, None]).astype(code_type(alphabets))
+    tables = learn_tables(codes, alphabets, np.zeros(2000, bool))
+    known = {"seed": seed, "devices": 3, "owners": [0, 0, 1, 2, 2], "silence": [0] * 5}
+    known["tables"] = {name: array.tolist() for name, array in vars(tables).items()}
+    frames = frame_format(known)
+    for start in range(0, 1900, 190):
+        evidence, ticks = rng.choice([1, 2, 3, 3, 3], 3), int(rng.integers(1, 60))
+        partials = codes[:, start : start + ticks] * (evidence[known["owners"]] == 3)[:, None]
+        (payload,) = frames.pack([Run(start, start + ticks, partials, bytes(evidence.tolist()))])
+        assert decode(known, payload)["ticks"] == partials.T.tolist()

@@ -1,0 +1,1 @@
+"""What passes between jobs, and the MQTT and Kafka clients that carry it."""

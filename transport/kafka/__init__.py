@@ -1,0 +1,1 @@
+"""Kafka clients with safe settings, and the records that they carry."""

@@ -1,0 +1,98 @@
+"""Frames as Kafka records. docs/formats/kafka.md specifies the format."""
+
+import base64
+import struct
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import orjson
+
+from thinwire.operators.errors import BadData, UserError
+from thinwire.runtime.counters import Counters
+from thinwire.transport.topics import escape, sender_of
+
+MAGIC = b"\xffTW\x01"
+"""Starts a record of several frames. Its last byte is the format's version."""
+_LENGTHS = struct.Struct("<BI")
+_MOST_KEPT_BYTES = 300_000
+
+
+class Delivery(NamedTuple):
+    """Frames of one site, each with its node."""
+
+    site: str
+    frames: list[tuple[str, bytes]]
+    arrived_ns: int | None = None
+    """When they reached the bridge."""
+
+
+class DeadLetter(NamedTuple):
+    """Bytes that could not be used, and why."""
+
+    site: str | None
+    node: str | None
+    cause: str
+    detail: str
+    payload: bytes
+
+    def note(self, counters: Counters) -> None:
+        counters.set_aside(
+            self.cause, f"{self.site}/{self.node}" if self.site else "kafka", self.detail
+        )
+
+    def to_json(self) -> bytes:
+        payload = base64.b64encode(self.payload[:_MOST_KEPT_BYTES]).decode()
+        return orjson.dumps(self._asdict() | {"payload": payload})
+
+
+class CaughtUp(NamedTuple):
+    """One of so many partitions has had nothing more to give for a further `seconds`."""
+
+    partition: int
+    partitions: int
+    seconds: float
+
+
+def pack_record(frames: Iterable[tuple[str, bytes]]) -> bytes:
+    """Return the value of a record that holds frames of one site."""
+    pieces = [MAGIC]
+    for node, payload in frames:
+        pieces += (_LENGTHS.pack(len(node), len(payload)), node.encode(), payload)
+    return b"".join(pieces)
+
+
+def read_record(record: Any) -> Delivery | DeadLetter:
+    """Read a record of our bridge's, or one frame that a broker's own bridge forwarded."""
+    key, value = (record.key or b"").decode(errors="replace"), record.value or b""
+    arrived_ns = record.timestamp * 10**6 if record.timestamp > 0 else None
+    try:
+        if value.startswith(MAGIC):
+            return Delivery(_site(key), _frames(value), arrived_ns)
+        topic = dict(record.headers).get("topic")
+        site, node = sender_of(key if topic is None else topic.decode(errors="replace"))
+        return Delivery(site, [(node, value)], arrived_ns)
+    except BadData as error:
+        where = f"partition {record.partition}, offset {record.offset}"
+        return DeadLetter(None, None, "record", f"{where}: {error}", value)
+
+
+def _site(key: str) -> str:
+    try:
+        escape(key)
+    except UserError as error:
+        raise BadData("record", str(error)) from error
+    return key
+
+
+def _frames(value: bytes) -> list[tuple[str, bytes]]:
+    frames = []
+    at, end = len(MAGIC), len(value)
+    while at + _LENGTHS.size <= end:
+        node_bytes, frame_bytes = _LENGTHS.unpack_from(value, at)
+        node_at = at + _LENGTHS.size
+        frame_at = node_at + node_bytes
+        at = frame_at + frame_bytes
+        frames.append((value[node_at:frame_at].decode("ascii", "replace"), value[frame_at:at]))
+    if at != end:
+        raise BadData("record", "the record is cut short")
+    return frames

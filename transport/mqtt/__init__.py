@@ -1,0 +1,1 @@
+"""An MQTT client that starts offline and mends its own connection."""

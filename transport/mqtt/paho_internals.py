@@ -1,0 +1,84 @@
+"""A buffered socket for paho, put in through a private method. Check it before raising the cap.
+
+By itself paho makes a system call for each message that it sends and four for each that it
+receives. Every call gives up the interpreter lock, and beside a busy thread it takes 5 ms to get
+it back. With buffers a burst costs one call, and frames sent together share one TCP segment and
+one TLS record.
+"""
+
+import io
+import socket
+import ssl
+import uuid
+from typing import Any
+
+from paho.mqtt.client import Client, MQTTv5
+from paho.mqtt.enums import CallbackAPIVersion
+
+CHUNK_BYTES = 1 << 18
+_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+
+
+class BufferedSocket:
+    """Stands between paho and a socket. Only `fill` and `flush` touch the network."""
+
+    def __init__(self, raw: socket.socket) -> None:
+        raw.setblocking(False)
+        self._raw = raw
+        self._incoming = io.BytesIO()
+        self._incoming_bytes = 0
+        self.outgoing = bytearray()
+
+    def fill(self) -> None:
+        """Read what has arrived. Call it only when paho has taken all of the last read."""
+        try:
+            # This is more than a TLS record, so nothing decrypted stays hidden from `poll`.
+            data = self._raw.recv(CHUNK_BYTES)
+        except _WOULD_BLOCK:
+            return
+        if not data:
+            raise ConnectionResetError("the broker closed the connection")
+        self._incoming = io.BytesIO(data)
+        self._incoming_bytes = len(data)
+
+    def flush(self) -> None:
+        """Write as much as the network takes."""
+        try:
+            while self.outgoing:
+                del self.outgoing[: self._raw.send(self.outgoing)]
+        except _WOULD_BLOCK:
+            pass
+
+    def pending(self) -> int:
+        return self._incoming_bytes - self._incoming.tell()
+
+    def recv(self, size: int) -> bytes:
+        if data := self._incoming.read(size):
+            return data
+        raise BlockingIOError
+
+    def send(self, data: bytes) -> int:
+        self.outgoing += data
+        return len(data)
+
+    def fileno(self) -> int:
+        return self._raw.fileno()
+
+    def setblocking(self, flag: bool) -> None:
+        """Nothing here blocks."""
+
+    def close(self) -> None:
+        """The socket's owner closes it, once the last bytes are out."""
+
+
+class BufferedClient(Client):
+    """A paho client for the life of one connected socket."""
+
+    def __init__(self, buffered: BufferedSocket) -> None:
+        # 23 letters and digits is the longest identifier that every broker must accept.
+        client_id = f"tw{uuid.uuid4().hex[:21]}"
+        super().__init__(CallbackAPIVersion.VERSION2, client_id, protocol=MQTTv5)
+        self._buffered = buffered
+
+    def _create_socket(self) -> Any:
+        return self._buffered
