@@ -9,7 +9,7 @@ import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
-from typing import Any
+from typing import Any, Protocol
 
 from thinwire.bundle.bundle import BundleLike, load_bundle
 from thinwire.bundle.pipeline import NAME
@@ -22,7 +22,8 @@ from thinwire.transport.kafka.cluster import KafkaCluster
 from thinwire.transport.kafka.reader import KafkaReader, extent_of
 from thinwire.transport.kafka.records import Delivery, pack_record, read_record
 from thinwire.transport.kafka.writer import MAX_RECORD_BYTES, KafkaWriter
-from thinwire.transport.mqtt.connection import MqttBroker, MqttConnection
+from thinwire.transport.link import Endpoint
+from thinwire.transport.mqtt.connection import MqttBroker
 from thinwire.transport.receipts import Receipts
 from thinwire.transport.topics import Topics, sender_of
 
@@ -66,7 +67,7 @@ def run_bridge(
         route = (
             Confirmer(broker, cluster, topics, sites, counters, stop)
             if receipts_only
-            else Forwarder(broker, cluster, topics, filters, counters, stop)
+            else Forwarder(broker, KafkaWriter(cluster, counters, stop), topics, filters, counters)
         )
         stack.enter_context(closing(route))
         log.info("bridging %s to %s at %s", broker.url, topics.kafka_frames, cluster.address)
@@ -81,25 +82,51 @@ def ensure_frames_topic(cluster: KafkaCluster, topics: Topics, partitions: int =
     )
 
 
-def carry(
-    route: "Forwarder | Confirmer", receipts_s: float, counters: Counters, stop: threading.Event
-) -> None:
-    """Send receipts for what `route` finds safe, until `stop` is set."""
-    receipts, connection = Receipts(receipts_s), route.connection
-    while True:
+def carry(route: "Route", receipts_s: float, counters: Counters, stop: threading.Event) -> None:
+    """Run a bridge by the real clocks, until `stop` is set."""
+    bridge, stopping = Bridge(route, receipts_s, counters), False
+    while not stopping:
         stopping = stop.wait(_ROUND_S)
-        now_s = counters.alive_at = time.monotonic()
-        for topic, payload in route.safe(stopping):
-            receipts.add(topic, [frame_id(payload)], now_s)
+        counters.alive_at = time.monotonic()
+        bridge.step(counters.alive_at, time.time(), stopping)
+
+
+class RecordWriter(Protocol):
+    """What a bridge needs of Kafka. `KafkaWriter` says what each call means."""
+
+    @property
+    def is_full(self) -> bool: ...
+
+    def send(self, topic: str, key: bytes | None, value: bytes, token: Any = None) -> None: ...
+
+    def confirmed(self) -> list[Any]: ...
+
+    def wait(self, seconds: float) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Bridge:
+    """Sends receipts for what a route finds safe. It has no thread and reads no clock."""
+
+    def __init__(self, route: "Route", receipts_s: float, counters: Counters) -> None:
+        self._route = route
+        self._receipts_s = receipts_s
+        self._receipts = Receipts(receipts_s)
+        self._counters = counters
+
+    def step(self, now_s: float, unix_s: float, stopping: bool = False) -> None:
+        """Do what is due at monotonic `now_s`. When `stopping`, every receipt is due."""
+        counters, connection = self._counters, self._route.connection
+        for topic, payload in self._route.safe(stopping):
+            self._receipts.add(topic, [frame_id(payload)], now_s)
             counters.counts["frames"] += 1
             counters.counts["payload_bytes"] += len(payload)
-        due_s = now_s + receipts_s if stopping else now_s
-        counters.counts["receipts"] += receipts.publish(connection, due_s, time.time())
+        due_s = now_s + self._receipts_s if stopping else now_s
+        counters.counts["receipts"] += self._receipts.publish(connection, due_s, unix_s)
         counters.problem("mqtt", connection.trouble)
         if connection.refusal and not connection.connects:
             raise UserError(connection.refusal)
-        if stopping:
-            return
 
 
 class Forwarder:
@@ -107,19 +134,18 @@ class Forwarder:
 
     def __init__(
         self,
-        broker: MqttBroker,
-        cluster: KafkaCluster,
+        broker: Endpoint,
+        writer: RecordWriter,
         topics: Topics,
         filters: Sequence[str],
         counters: Counters,
-        stop: threading.Event,
     ) -> None:
         self._topic = topics.kafka_frames
         self._counters = counters
         self._waiting: deque[tuple[str, bytes]] = deque()
         self._added_bytes = self._taken_bytes = 0
-        self._writer = KafkaWriter(cluster, counters, stop)
-        self.connection = MqttConnection(broker, subscriptions=filters, on_message=self._arrive)
+        self._writer = writer
+        self.connection = broker.connect(filters, self._arrive)
 
     def close(self) -> None:
         self.connection.close()
@@ -177,7 +203,7 @@ class Confirmer:
 
     def __init__(
         self,
-        broker: MqttBroker,
+        broker: Endpoint,
         cluster: KafkaCluster,
         topics: Topics,
         sites: Sequence[str],
@@ -193,7 +219,7 @@ class Confirmer:
         self._reader = patiently(
             lambda: KafkaReader(cluster, topic, self._offsets, counters), counters, stop
         )
-        self.connection = MqttConnection(broker)
+        self.connection = broker.connect((), lambda topic, payload, retained: None)
 
     def close(self) -> None:
         self.connection.close()
@@ -209,3 +235,6 @@ class Confirmer:
                     for node, payload in record.frames:
                         if NAME.fullmatch(node):
                             yield self._topics.link(record.site, node), payload
+
+
+Route = Forwarder | Confirmer

@@ -8,7 +8,7 @@ import struct
 from collections.abc import Iterable, Iterator
 
 from thinwire.operators.errors import BadData
-from thinwire.transport.mqtt.connection import MqttConnection
+from thinwire.transport.link import Link
 from thinwire.transport.topics import RECEIPTS
 
 VERSION = 1
@@ -50,7 +50,7 @@ class Receipts:
         if len(waiting) >= FULL:
             self._full.add(topic)
 
-    def publish(self, connection: MqttConnection, now_s: float, unix_s: float) -> int:
+    def publish(self, connection: Link, now_s: float, unix_s: float) -> int:
         """Send the receipts that are due, and return how many. Lost ones cost only a resend."""
         sent = 0
         for topic, payload in self.due(now_s, unix_s):

@@ -4,28 +4,25 @@ from collections import deque
 from collections.abc import Collection, Iterable
 
 from thinwire.bundle.pipeline import Pipeline
-from thinwire.transport.mqtt.connection import MqttBroker, MqttConnection
+from thinwire.transport.link import Endpoint, Link
 from thinwire.transport.topics import Topics
 
 
 class Relay:
     """Keeps the retained messages on some topics of one broker retained on another."""
 
-    def __init__(self, source: MqttBroker, filters: list[str], keepalive_s: int) -> None:
+    def __init__(self, source: Endpoint, filters: list[str], keepalive_s: int) -> None:
         self._arrived: deque[tuple[str, bytes]] = deque(maxlen=1 << 16)
         self._kept: dict[str, bytes] = {}
         self._connects = 0
-        self._connection = MqttConnection(
-            source,
-            subscriptions=filters,
-            on_message=lambda topic, payload, _: self._arrived.append((topic, payload)),
-            keepalive_s=keepalive_s,
+        self._connection = source.connect(
+            filters, lambda topic, payload, _: self._arrived.append((topic, payload)), keepalive_s
         )
 
     def close(self) -> None:
         self._connection.close()
 
-    def pass_on(self, target: MqttConnection) -> None:
+    def pass_on(self, target: Link) -> None:
         """Publish what is new, and all of it again on a new connection."""
         if not target.connected:
             return

@@ -17,7 +17,7 @@ from thinwire.operators.errors import BadData
 from thinwire.operators.features.live_order import Now
 from thinwire.runtime.counters import Counters
 from thinwire.transport import offers
-from thinwire.transport.mqtt.connection import MqttConnection
+from thinwire.transport.link import Link
 from thinwire.transport.offers import Offer
 from thinwire.transport.topics import Topics
 
@@ -48,7 +48,7 @@ class Updates:
         self._fetched: deque[tuple[str, bytes]] = deque(maxlen=4 * len(nodes))
         self._fetching: dict[str, str] = {}
         """The digest that is expected on each topic."""
-        self._fetcher: MqttConnection | None = None
+        self._fetcher: Link | None = None
         self._told: dict[str, tuple[int, _Holdings]] = {}
         self._look_ns = 0
 
@@ -66,7 +66,7 @@ class Updates:
         except BadData as error:
             self._counters.set_aside(error.cause, topic, str(error))
 
-    def step(self, connection: MqttConnection, now: Now) -> None:
+    def step(self, connection: Link, now: Now) -> None:
         """Take up, announce and leave generations, as far as can be done now."""
         if now.monotonic_ns < self._look_ns:
             return
@@ -91,10 +91,8 @@ class Updates:
             self.close()
             self._fetching, self._fetcher = wanted, None
             if wanted:
-                self._fetcher = MqttConnection(
-                    connection.broker,
-                    subscriptions=list(wanted),
-                    on_message=lambda topic, payload, _: self._fetched.append((topic, payload)),
+                self._fetcher = connection.endpoint.connect(
+                    list(wanted), lambda topic, payload, _: self._fetched.append((topic, payload))
                 )
             else:
                 self._shares.clear()

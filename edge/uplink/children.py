@@ -7,7 +7,7 @@ from thinwire.bundle.pipeline import Pipeline
 from thinwire.edge.nodes.node_set import Frames
 from thinwire.operators.frames.format import MAX_FRAME_BYTES, frame_id
 from thinwire.runtime.counters import Counters
-from thinwire.transport.mqtt.connection import MqttBroker, MqttConnection
+from thinwire.transport.link import Endpoint
 from thinwire.transport.receipts import Receipts
 from thinwire.transport.topics import Topics
 
@@ -53,19 +53,14 @@ class Children:
     """Confirms a frame only once the caller has said that it is safe."""
 
     def __init__(
-        self, broker: MqttBroker, links: dict[str, Frames], pipeline: Pipeline, counters: Counters
+        self, broker: Endpoint, links: dict[str, Frames], pipeline: Pipeline, counters: Counters
     ) -> None:
         self._links = links
         self._counters = counters
         self._waiting: deque[tuple[str, bytes]] = deque()
         self._unsafe: dict[str, set[bytes]] = {}
         self._receipts = Receipts(pipeline.receipts_ns / 1e9)
-        self.connection = MqttConnection(
-            broker,
-            subscriptions=list(links),
-            on_message=self._arrive,
-            keepalive_s=pipeline.keepalive_s,
-        )
+        self.connection = broker.connect(list(links), self._arrive, pipeline.keepalive_s)
 
     def close(self) -> None:
         self.connection.close()

@@ -1,4 +1,4 @@
-"""Sending an outbox over MQTT until every frame in it has a receipt.
+"""Sending an outbox over a link until every frame in it has a receipt.
 
 Fresh frames go at once. Backlogs follow in order, links taking turns, and only a window of them
 is on its way at any time, so they cannot queue up in front of fresh frames. A broker may lose
@@ -14,7 +14,7 @@ from thinwire.edge.uplink.outbox import Frame, Outbox
 from thinwire.operators.errors import BadData
 from thinwire.operators.frames.format import frame_id
 from thinwire.runtime.counters import Counters
-from thinwire.transport.mqtt.connection import MqttBroker, MqttConnection
+from thinwire.transport.link import Endpoint
 from thinwire.transport.receipts import FULL, read_receipt
 from thinwire.transport.topics import RECEIPTS
 
@@ -53,7 +53,7 @@ class Uplink:
 
     def __init__(
         self,
-        broker: MqttBroker,
+        broker: Endpoint,
         links: Collection[str],
         outbox: Outbox,
         counters: Counters,
@@ -83,11 +83,8 @@ class Uplink:
         self._clock_offset_s: float | None = None
         self.on_receipt: Callable[[float, float, int, int], None] | None = None
         """Given the time, its oldest frame's age, and the bytes that it confirms and leaves."""
-        self.connection = MqttConnection(
-            broker,
-            subscriptions=[*(link + RECEIPTS for link in links), *also],
-            on_message=self._arrive,
-            keepalive_s=keepalive_s,
+        self.connection = broker.connect(
+            [*(link + RECEIPTS for link in links), *also], self._arrive, keepalive_s
         )
 
     def close(self) -> None:

@@ -20,7 +20,7 @@ from thinwire.operators.frames.header import generation_of, peek
 from thinwire.runtime.counters import Counters
 from thinwire.runtime.retention import revising_s
 from thinwire.runtime.store import Store
-from thinwire.transport.mqtt.connection import MqttBroker, MqttConnection
+from thinwire.transport.link import Endpoint, Link
 from thinwire.transport.receipts import FULL
 from thinwire.transport.topics import REPLIES, Topics
 
@@ -44,7 +44,7 @@ class EdgeJob:
         *,
         children: Children | None = None,
         updates: "Updates | None" = None,
-        relays: Sequence[tuple[Relay, MqttConnection]] = (),
+        relays: Sequence[tuple[Relay, Link]] = (),
     ) -> None:
         self._nodes = nodes
         self._store = store
@@ -193,7 +193,7 @@ def connect(
     generations: Generations,
     store: Store,
     outbox: Outbox,
-    brokers: tuple[MqttBroker, MqttBroker],
+    brokers: tuple[Endpoint, Endpoint],
     trust: Sequence[str | PathLike[str]],
     counters: Counters,
     stack: ExitStack,

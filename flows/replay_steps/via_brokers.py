@@ -29,7 +29,9 @@ from thinwire.runtime.store import Store
 from thinwire.transport.kafka.cluster import KafkaCluster
 from thinwire.transport.kafka.reader import Extent, extent_of, reached_by_user
 from thinwire.transport.kafka.records import Delivery
-from thinwire.transport.mqtt.connection import MqttBroker, MqttConnection
+from thinwire.transport.kafka.writer import KafkaWriter
+from thinwire.transport.link import Link
+from thinwire.transport.mqtt.connection import MqttBroker
 from thinwire.transport.topics import Topics
 
 RETENTION_MS = 86_400_000
@@ -54,7 +56,8 @@ def through_brokers(
     run, stop = secrets.token_hex(4), threading.Event()
     aliases: dict[str, str] = {}
     with ExitStack() as stack:
-        bridge = Forwarder(broker, cluster, topics, [topics.uplinks()], Counters(), stop)
+        writer = KafkaWriter(cluster, Counters(), stop)
+        bridge = Forwarder(broker, writer, topics, [topics.uplinks()], Counters())
         require_connected(stack.enter_context(closing(bridge)).connection)
         pool = stack.enter_context(ThreadPoolExecutor(1))
         stack.callback(stop.set)
@@ -142,7 +145,7 @@ def stored_frames(
     return op.map("wanted", _read(bundle, cluster, topics, extent, counters), wanted), times_ns
 
 
-def require_connected(connection: MqttConnection) -> None:
+def require_connected(connection: Link) -> None:
     """Refuse to go on without the broker."""
     if not connection.wait_connected(5):
         advice = "" if connection.refusal else ". Check --mqtt, or start one with `thinwire up`."

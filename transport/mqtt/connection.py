@@ -12,7 +12,8 @@ from urllib.parse import urlsplit
 
 from thinwire.operators.errors import UserError
 from thinwire.transport.credentials import Credentials
-from thinwire.transport.mqtt.session import CLOSE_TIMEOUT_S, OnMessage, Refused, Session
+from thinwire.transport.link import OnMessage
+from thinwire.transport.mqtt.session import CLOSE_TIMEOUT_S, Refused, Session
 
 FIRST_RETRY_S = 0.1
 LAST_RETRY_S = 30.0
@@ -63,6 +64,13 @@ class MqttBroker:
         host = f"[{self.host}]" if ":" in self.host else self.host
         return f"{'mqtts' if self.tls else 'mqtt'}://{host}:{self.port}"
 
+    def connect(
+        self, subscriptions: Sequence[str], on_message: OnMessage, keepalive_s: int = 60
+    ) -> "MqttConnection":
+        return MqttConnection(
+            self, subscriptions=subscriptions, on_message=on_message, keepalive_s=keepalive_s
+        )
+
 
 def retry_delay_s(failures: int) -> float:
     """How long to wait after so many failures in a row. Jitter spreads a fleet's return."""
@@ -103,6 +111,10 @@ class MqttConnection:
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="thinwire-mqtt", daemon=True)
         self._thread.start()
+
+    @property
+    def endpoint(self) -> MqttBroker:
+        return self.broker
 
     @property
     def unsent(self) -> int:

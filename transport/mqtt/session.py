@@ -16,10 +16,8 @@ from paho.mqtt.client import MQTTMessage
 from paho.mqtt.reasoncodes import ReasonCode
 
 from thinwire.transport.credentials import Credentials
+from thinwire.transport.link import OnMessage
 from thinwire.transport.mqtt.paho_internals import CHUNK_BYTES, BufferedClient, BufferedSocket
-
-OnMessage = Callable[[str, bytes, bool], None]
-"""Takes a topic, a payload and whether the message was retained."""
 
 ANSWER_TIMEOUT_S = 30.0
 CLOSE_TIMEOUT_S = 2.0
