@@ -64,10 +64,33 @@ class Run(NamedTuple):
     """One `Evidence` for each device that the node speaks for, the same at every tick."""
     holds: bool = False
     """The last partial may be assumed until the node's next heartbeat."""
+    era: int = 0
+    """Raised when the node's clock is put right. A later era supersedes an earlier one."""
+    lacking: Bools | None = None
+    """(channels, ticks): which of the node's channels a present device lacked. None if it lacked
+    none. As with `partials`, a single tick stands for every tick."""
+    skipped: Bools | None = None
+    """For each tick, whether the node says nothing of it, so that its partials mean nothing.
+    Only frames have such ticks: a join takes a run's `pieces`."""
 
     def between(self, start: int, stop: int) -> "Run":
         """Return the part of the run from `start` up to `stop`."""
-        partials = self.partials
+        first, _, partials, evidence, _, era, lacking, skipped = self
+        span = slice(start - first, stop - first)
         if partials.shape[1] > 1:
-            partials = partials[:, start - self.start : stop - self.start]
-        return Run(start, stop, partials, self.evidence)
+            partials = partials[:, span]
+        if lacking is not None and lacking.shape[1] > 1:
+            lacking = lacking[:, span]
+        if skipped is not None:
+            skipped = skipped[span]
+        return Run(start, stop, partials, evidence, False, era, lacking, skipped)
+
+    def pieces(self) -> list["Run"]:
+        """Return the stretches between skipped ticks. Only the last of them `holds`."""
+        if self.skipped is None:
+            return [self]
+        turns = self.start + np.flatnonzero(np.diff(self.skipped, prepend=True, append=True))
+        return [
+            self.between(start, stop)._replace(holds=self.holds and stop == self.stop, skipped=None)
+            for start, stop in turns.reshape(-1, 2).tolist()
+        ]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from operator import sub
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,15 +13,25 @@ from numpy.typing import NDArray
 from thinwire.operators.blocks import Bools, Evidence, Ints, Partials, Run
 from thinwire.operators.errors import BadData
 from thinwire.operators.frames import coder
+from thinwire.operators.frames.extension import (
+    ERA_LIMIT,
+    LACKING,
+    as_bools,
+    pack_extension,
+    read_extension,
+)
 from thinwire.operators.frames.header import (
     CHECKSUM_BYTES,
     HOLDS,
     MAX_EVIDENCE_BYTES,
     MAX_TICKS,
     MIXED_RADIX,
+    SKIPS,
     TICK_LIMIT,
     Fields,
     Header,
+    era_of,
+    extension_at,
     frame_id,
     is_sealed,
     pack_evidence,
@@ -48,6 +58,9 @@ MISFIT = "the frame's body does not fit its header"
 _IN_FRAMES = bytes([Evidence.SILENT, Evidence.ABSENT, Evidence.PRESENT])
 _run: Callable[[tuple[Any, ...]], Run] = partial(tuple.__new__, Run)
 """Makes a `Run` in half the time of its constructor."""
+_GAPS = LACKING | SKIPS
+_Outline: TypeAlias = tuple[int, int, int, bytes, bytes]
+"""What is known of a frame before it is coded: start, ticks, flags, evidence and extension."""
 
 
 def mixed_radix_bytes(alphabets: Ints) -> int:
@@ -60,17 +73,25 @@ class FrameFormat:
 
     `owners` has, for each column, the index of the one device behind it, or -1. `silence` is the
     (width, 1) partial that stands in for columns left out. Without `tables`, columns are float32.
+    `channels` is how many channels the node's devices could lack.
     With `compiled`, a method loads numba and is far faster; the bytes are the same.
     """
 
     def __init__(
-        self, seed: int, devices: int, owners: Ints, silence: Partials, tables: Tables | None
+        self,
+        seed: int,
+        devices: int,
+        owners: Ints,
+        silence: Partials,
+        tables: Tables | None,
+        channels: int = 0,
     ) -> None:
         self.seed = seed
         self.devices = devices
         self.owners = owners
         self.silence = silence
         self.tables = tables
+        self.channels = channels
         self._width = len(silence)
         self.all_present = bytes([Evidence.PRESENT]) * devices
         self._all_coded = np.ones((1, self._width), bool)
@@ -88,39 +109,47 @@ class FrameFormat:
 
     def pack(self, runs: Sequence[Run], *, compiled: bool = False) -> list[bytes]:
         """Return one frame for each run."""
-        if not runs:
-            return []
         for run in runs:
-            self._check(run)
-        return self._pack(
-            np.concatenate([run.partials for run in runs], axis=1),
-            np.array([0, *accumulate(run.stop - run.start for run in runs)], np.int64),
-            [(int(run.start), run.evidence, run.holds) for run in runs],
-            compiled,
-        )
+            if run.stop <= run.start:
+                raise ValueError(f"expected from 1 to {self.max_ticks} ticks in each frame")
+        return self.pack_framed([(it, (0, it.stop - it.start)) for it in runs], compiled=compiled)
 
     def pack_block(self, run: Run, bounds: Ints, *, compiled: bool = False) -> list[bytes]:
         """Return the frames of a long run cut at `bounds`, which rise from 0 to its length."""
         return self.pack_framed([(run, bounds)], compiled=compiled)
 
     def pack_framed(
-        self, framed_runs: Sequence[tuple[Run, Ints]], *, compiled: bool = False
+        self, framed_runs: Sequence[tuple[Run, Ints | Sequence[int]]], *, compiled: bool = False
     ) -> list[bytes]:
-        """Return the frames of several runs, each with its bounds, from one call of the coder."""
-        offsets, frames = [0], []
+        """Return the frames of several runs, each with its bounds, from one call of the coder.
+
+        A frame leaves out skipped ticks at its ends, and is not made if it has no others.
+        """
+        offsets, blocks = [0], []
+        outlines: list[_Outline] = []
         for run, bounds in framed_runs:
             self._check(run)
-            start, stop, _, evidence, holds = run
-            start, before, own = int(start), offsets[-1], np.asarray(bounds).tolist()
+            start, stop, partials, evidence, holds, era, lacking, skipped = run
+            start, own = int(start), np.asarray(bounds).tolist()
             if not own or own[0] or own[-1] != stop - start:
                 raise ValueError(f"expected bounds from 0 to {stop - start}")
-            frames += [(start + bound, evidence, holds) for bound in own[:-1]]
+            if not all(0 < end - at <= self.max_ticks for at, end in pairwise(own)):
+                raise ValueError(f"expected from 1 to {self.max_ticks} ticks in each frame")
+            if lacking is None and skipped is None:
+                flags, fields = pack_extension(era, None, None)
+                flags |= HOLDS if holds else 0
+                outlines += [
+                    (start + at, end - at, flags, evidence, fields) for at, end in pairwise(own)
+                ]
+            else:
+                partials, own = _outline_gaps(run, own, outlines)
+            before = offsets[-1]
             offsets += [before + bound for bound in own[1:]]
-        if not frames:
+            blocks.append(partials)
+        if not outlines:
             return []
-        blocks = [run.partials for run, _ in framed_runs]
         partials = np.concatenate(blocks, axis=1) if len(blocks) > 1 else blocks[0]
-        return self._pack(partials, np.array(offsets, np.int64), frames, compiled)
+        return self._pack(partials, np.array(offsets, np.int64), outlines, compiled)
 
     def check(self, payload: bytes) -> Fields:
         """Return a frame's header, or raise `BadData` unless it is sound and this node's."""
@@ -128,7 +157,9 @@ class FrameFormat:
         head, header = self._last
         if payload.startswith(head) and len(payload) >= header[2] and is_sealed(payload, self.seed):
             return header
-        start, stop, header_bytes, _, _, evidence = header = read_header(payload, self.seed)
+        start, stop, header_bytes, _, _, evidence = header = read_header(
+            payload, self.seed, self.channels
+        )
         if stop - start > self.max_ticks:
             raise BadData("malformed", f"expected at most {self.max_ticks} ticks in a frame")
         if evidence and len(evidence) != self.devices:
@@ -153,9 +184,24 @@ class FrameFormat:
         for place, header, fits in zip(places, headers, sound, strict=True):
             start, stop, _, flags, _, evidence = header
             own = partials[:, at : (at := at + stop - start)]
-            run = _run((start, stop, own, evidence or self.all_present, flags & HOLDS > 0))
+            known, holds = evidence or self.all_present, flags & HOLDS > 0
+            gaps = self.gaps(payloads[place], header) if flags & _GAPS else (None, None)
+            run = _run((start, stop, own, known, holds, era_of(flags), *gaps))
             results[place] = run if fits else BadData("malformed", MISFIT)
         return results
+
+    def gaps(self, payload: bytes, header: Fields) -> tuple[Bools | None, Bools | None]:
+        """Return the `lacking` and `skipped` of the run in a frame that `check` has passed."""
+        ticks = header[1] - header[0]
+        _, marked, entries, _ = read_extension(payload, extension_at(payload), header[3], ticks)
+        skipped = as_bools(marked, ticks) if marked else None
+        if not entries:
+            return None, skipped
+        lacking, carried = np.zeros((self.channels, ticks), bool), ticks - marked.bit_count()
+        where = slice(None) if skipped is None else ~skipped
+        for channel, lacked in entries:
+            lacking[channel, where] = as_bools(lacked, carried)
+        return lacking, skipped
 
     def _check(self, run: Run) -> None:
         if run.partials.shape != (shape := (self._width, run.stop - run.start)):
@@ -166,6 +212,10 @@ class FrameFormat:
             raise ValueError(f"expected ticks within 2**48 of zero, got {run.start}")
         if len(run.evidence) != self.devices or run.evidence.translate(None, _IN_FRAMES):
             raise ValueError(f"expected evidence of {self.devices} devices, with none assumed")
+        if not 0 <= run.era < ERA_LIMIT:
+            raise ValueError(f"expected an era below {ERA_LIMIT}, got {run.era}")
+        if run.lacking is not None and len(run.lacking) != self.channels:
+            raise ValueError(f"expected {self.channels} channels, got {len(run.lacking)}")
 
     def _coded(self, evidence: list[bytes]) -> tuple[Bools, Ints]:
         """Return the distinct sets of columns that frames carry, and which each frame has."""
@@ -181,13 +231,11 @@ class FrameFormat:
         self,
         partials: Partials,
         offsets: Ints,
-        frames: list[tuple[int, bytes, bool]],
+        outlines: list[_Outline],
         compiled: bool,
     ) -> list[bytes]:
         ticks = offsets[1:] - offsets[:-1]
-        if ticks.min() < 1 or ticks.max() > self.max_ticks:
-            raise ValueError(f"expected from 1 to {self.max_ticks} ticks in each frame")
-        coded, which = self._coded([evidence for _, evidence, _ in frames])
+        coded, which = self._coded([outline[3] for outline in outlines])
         # Floats are compared and sent as their bits, which keeps NaN and the sign of zero.
         words = partials if self.tables else partials.astype("<f4", copy=False).view("<u4")
         changes = np.append((words[:, 1:] != words[:, :-1]).any(axis=0), True).nonzero()[0]
@@ -198,7 +246,7 @@ class FrameFormat:
         if self.tables:
             limits = np.ceil(coded @ np.log2(self.tables.alphabets) * 8192).astype(np.int64)
             room = self._width * (5 * int(offsets[-1]) + 2 * coder.WORST_BYTES * int(ticks.max()))
-            body = np.empty(room + len(frames) + 8, np.uint8)
+            body = np.empty(room + len(outlines) + 8, np.uint8)
             codes = np.ascontiguousarray(partials.T).astype(np.uint32)
             self._call(coder.encode, compiled, batch, limits, codes, body)
             joined = body[: batch.byte_offsets[-1]].tobytes()
@@ -214,26 +262,35 @@ class FrameFormat:
                 seed,
                 start,
                 count,
-                mixed * MIXED_RADIX | (HOLDS if holds else 0),
+                flags | mixed * MIXED_RADIX,
                 repeated,
                 b"" if evidence == all_present else pack_evidence(evidence),
-                body,
+                fields + body,
             )
-            for (start, evidence, holds), count, mixed, repeated, body in zip(
-                frames, ticks.tolist(), batch.mixed.tolist(), repeats.tolist(), bodies, strict=True
+            for (start, count, flags, evidence, fields), mixed, repeated, body in zip(
+                outlines, batch.mixed.tolist(), repeats.tolist(), bodies, strict=True
             )
         ]
 
     def decode(
         self, payloads: Sequence[bytes], headers: Sequence[Fields], *, compiled: bool = False
     ) -> tuple[Partials, Sequence[int]]:
-        """Decode frames that `check` has passed, end to end. Also say whose bodies were sound."""
+        """Decode frames that `check` has passed, end to end. Also say whose bodies were sound.
+
+        Skipped ticks decode to silence.
+        """
         starts, stops, sizes, flags, repeats, stated = zip(*headers, strict=True)
         bodies = [
             payload[size - CHECKSUM_BYTES : -CHECKSUM_BYTES]
             for payload, size in zip(payloads, sizes, strict=True)
         ]
-        offsets = [0, *accumulate(map(sub, stops, starts))]
+        offsets, carried = [0, *accumulate(map(sub, stops, starts))], None
+        if max(flags) >= SKIPS and any(flag & SKIPS for flag in flags):
+            carried = np.ones(offsets[-1], bool)
+            for payload, header, at in zip(payloads, headers, offsets, strict=False):
+                if header[3] & SKIPS and (skipped := self.gaps(payload, header)[1]) is not None:
+                    carried[at : at + len(skipped)] = ~skipped
+            offsets = np.append(0, carried.cumsum())[offsets].tolist()
         words = np.empty((offsets[-1], self._width), np.uint32 if self.tables else np.float32)
         if any(stated):
             coded, which = self._coded([known or self.all_present for known in stated])
@@ -264,7 +321,11 @@ class FrameFormat:
             ]
         if not all(sound):
             words[~np.repeat(np.array(sound, bool), np.diff(offsets))] = self.silence.T
-        return words.T.astype(self.silence.dtype, "C"), sound
+        if carried is None:
+            return words.T.astype(self.silence.dtype, "C"), sound
+        partials = self.silence.repeat(len(carried), axis=1)
+        partials[:, carried] = words.T
+        return partials, sound
 
     @cached_property
     def _model(self) -> coder.CodingModel:
@@ -291,6 +352,33 @@ class FrameFormat:
             plain = coder.Batch._make([*(array.data for array in batch[:-1]), batch.coded.tolist()])
             room = coder.plain_scratch(self._width, len(batch.masks))
             kernel(self._plain_model, plain, *(array.data for array in flat), room)
+
+
+def _outline_gaps(
+    run: Run, bounds: list[int], outlines: list[_Outline]
+) -> tuple[Partials, list[int]]:
+    """Add the frames of a run with gaps, and return the ticks that they carry, and their bounds."""
+    start, stop, partials, evidence, holds, era, lacking, skipped = run
+    places = np.arange(stop - start)
+    if lacking is not None:
+        lacking = np.broadcast_to(lacking, (len(lacking), len(places)))
+    if skipped is not None:
+        places = places[~skipped]
+        partials, lacking = partials[:, places], None if lacking is None else lacking[:, places]
+    cuts = places.searchsorted(bounds).tolist()
+    for (at, end), bound in zip(pairwise(cuts), bounds[1:], strict=True):
+        if at == end:
+            continue
+        first, last = places.item(at), places.item(end - 1) + 1
+        flags, fields = pack_extension(
+            era,
+            None if skipped is None else skipped[first:last],
+            None if lacking is None else lacking[:, at:end],
+        )
+        # A partial does not go on into a tick that was skipped.
+        flags |= HOLDS if holds and last == bound else 0
+        outlines.append((int(start) + first, last - first, flags, evidence, fields))
+    return partials, list(dict.fromkeys(cuts))
 
 
 def _batch(

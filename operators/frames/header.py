@@ -7,6 +7,8 @@ from typing import NamedTuple, TypeAlias
 from zlib import crc32
 
 from thinwire.operators.errors import BadData
+from thinwire.operators.frames.extension import LACKING, TIMING, read_extension
+from thinwire.operators.frames.varints import read_varint, varints
 
 MAX_TICKS = 4096
 TICK_LIMIT = 1 << 48
@@ -17,8 +19,13 @@ MAX_EVIDENCE_BYTES = 1025
 
 MIXED_RADIX, HOLDS, REPEAT, EVIDENCE = 1, 2, 4, 8
 
+EXTENDED = LACKING | TIMING
+SKIPS = 0x40
+_ERA_SHIFT = 7
+"""Above the six flags of the first byte, a header's `flags` say whether it skips, and its era."""
+
 _PARTIALS = 0x40
-"""The high half of the first byte: two bits of version, 1, and two of kind, 0."""
+"""The two highest bits of the first byte: version 1."""
 _GENERATION = 0x80
 MARKED = bytes([_GENERATION])
 """A payload that sorts before this has no mark of a generation."""
@@ -42,9 +49,24 @@ class Header(NamedTuple):
     evidence: bytes | None
     """None if every device is present."""
 
+    @property
+    def era(self) -> int:
+        return era_of(self.flags)
+
 
 Fields: TypeAlias = tuple[int, int, int, int, int, bytes | None]
 """A `Header` as a plain tuple, which costs far less to make and to collect."""
+
+
+def era_of(flags: int) -> int:
+    """Return the era in a header's `flags`."""
+    return flags >> _ERA_SHIFT
+
+
+def is_extended(payload: bytes) -> bool:
+    """Whether a frame has an era, skipped ticks or lacking channels. Version 0.1.0 refuses it."""
+    frame = generation_of(payload)[1]
+    return bool(frame) and frame[0] & 0xC0 == _PARTIALS and frame[0] & EXTENDED > 0
 
 
 def frame_id(payload: bytes) -> bytes:
@@ -67,7 +89,10 @@ def generation_of(payload: bytes) -> tuple[int, bytes]:
 def seal(
     seed: int, start: int, ticks: int, flags: int, repeats: int, evidence: bytes, body: bytes
 ) -> bytes:
-    """Return a whole frame. `evidence` is empty, or comes from `pack_evidence`."""
+    """Return a whole frame. `evidence` is empty, or comes from `pack_evidence`.
+
+    The fields of `pack_extension` go in front of `body`.
+    """
     first = _PARTIALS | flags | (REPEAT if repeats else 0) | (EVIDENCE if evidence else 0)
     zigzag = start << 1 if start >= 0 else ~start << 1 | 1
     high = zigzag >> 7
@@ -79,13 +104,7 @@ def seal(
 @lru_cache(maxsize=256)
 def _numbers(high: int, ticks: int, repeats: int) -> bytes:
     """Return a header's numbers after the lowest byte of its start. Neighbours share them."""
-    written = bytearray()
-    for number in [high] * bool(high) + [ticks] + [repeats] * bool(repeats):
-        while number > 127:
-            written.append(number & 127 | 128)
-            number >>= 7
-        written.append(number)
-    return bytes(written)
+    return varints([high] * bool(high) + [ticks] + [repeats] * bool(repeats))
 
 
 def is_sealed(payload: bytes, seed: int) -> bool:
@@ -124,41 +143,46 @@ class Peeker:
             yield header
 
 
-def read_header(payload: bytes, seed: int | None) -> Fields:
+def extension_at(payload: bytes) -> int:
+    """Return where the fields of `read_extension` begin in a sound frame."""
+    at = 1
+    for _ in range(3 if payload[0] & REPEAT else 2):
+        while payload[at] > 127:
+            at += 1
+        at += 1
+    return _evidence(payload, at)[1] if payload[0] & EVIDENCE else at
+
+
+def read_header(payload: bytes, seed: int | None, channels: int | None = None) -> Fields:
     """Return the fields of a `Header`, having tested the checksum if there is a `seed`."""
     if len(payload) < _SHORTEST:
         raise BadData("malformed", f"a frame has at least {_SHORTEST} bytes, not {len(payload)}")
     flags = payload[0] ^ _PARTIALS
-    if flags > 15:
-        version, kind = payload[0] >> 6, payload[0] >> 4 & 3
-        raise BadData("version", f"expected version 1 and kind 0 of frame, got {version}, {kind}")
+    if flags > 63:
+        raise BadData("version", f"expected version 1 of frame, got {payload[0] >> 6}")
     if seed is not None and not is_sealed(payload, seed):
         raise BadData("checksum", "the frame is damaged, or was made with another bundle")
 
-    zigzag, at = _varint(payload, 1, 7)
+    zigzag, at = read_varint(payload, 1, 7)
     if at < len(payload) and payload[at] < 128:
         ticks, at = payload[at], at + 1
     else:
-        ticks, at = _varint(payload, at, 2)
-    repeats, at = _varint(payload, at, 2) if flags & REPEAT else (0, at)
+        ticks, at = read_varint(payload, at, 2)
+    repeats, at = read_varint(payload, at, 2) if flags & REPEAT else (0, at)
     evidence, at = _evidence(payload, at) if flags & EVIDENCE else (None, at)
     start = ~(zigzag >> 1) if zigzag & 1 else zigzag >> 1
-    if at + CHECKSUM_BYTES > len(payload):
-        raise BadData("malformed", "the frame ends inside its header")
     if not repeats < ticks <= MAX_TICKS or start + ticks > TICK_LIMIT:
         raise BadData("malformed", f"no frame has {ticks} ticks from {start}, {repeats} repeated")
+    if flags & EXTENDED:
+        era, skipped, lacking, at = read_extension(payload, at, flags, ticks)
+        flags |= era << _ERA_SHIFT | (SKIPS if skipped else 0)
+        if repeats >= ticks - skipped.bit_count():
+            raise BadData("malformed", f"the frame carries too few ticks to repeat {repeats}")
+        if lacking and channels is not None and lacking[-1][0] >= channels:
+            raise BadData("malformed", f"expected one of {channels} channels to be lacking")
+    if at + CHECKSUM_BYTES > len(payload):
+        raise BadData("malformed", "the frame ends inside its header")
     return start, start + ticks, at + CHECKSUM_BYTES, flags, repeats, evidence
-
-
-def _varint(payload: bytes, at: int, longest: int) -> tuple[int, int]:
-    number = shift = 0
-    for byte in payload[at : at + longest]:
-        at += 1
-        if byte < 128:
-            return number | byte << shift, at
-        number |= (byte - 128) << shift
-        shift += 7
-    raise BadData("malformed", "a number in the header does not end")
 
 
 def _evidence(payload: bytes, at: int) -> tuple[bytes, int]:

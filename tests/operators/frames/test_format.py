@@ -223,7 +223,7 @@ def test_each_bad_frame_gets_its_cause_and_spoils_no_other():
     bad = {
         b"": "malformed",
         b"\x80" + good[1:]: "version",
-        sealed(b"\x50" + good[1:-4]): "version",
+        sealed(b"\x30" + good[1:-4]): "version",
         good[:-1]: "checksum",
         coded_format([20, 20], seed=1).pack([run])[0]: "checksum",
         sealed(good[:-4] + b"\1" * 9): "malformed",
