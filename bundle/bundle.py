@@ -20,8 +20,16 @@ from thinwire.operators.frames.format import FrameFormat
 from thinwire.operators.frames.tables import Tables
 from thinwire.operators.join.history import lagged
 from thinwire.operators.models.interfaces import Encoder, Head, Merger, Outcome, code_type
+from thinwire.operators.models.networks import NetworkEncoder, NetworkMerger, Singles
 from thinwire.operators.models.output import Output
-from thinwire.operators.offload.answers import AnswerFormat, Answering
+from thinwire.operators.offload.answers import (
+    AnswerEncoder,
+    AnswerFormat,
+    AnswerHead,
+    Answering,
+    Predict,
+)
+from thinwire.operators.offload.policy import Signals
 
 
 @dataclass(frozen=True)
@@ -133,6 +141,31 @@ class Node:
             stack.insert(0, self.part.encoder.encode(values * np.nan if blank else values))
         return np.concatenate(stack)
 
+    def given(self, features: Mapping[str, Floats]) -> Partials:
+        """Return what its last step takes: a gateway's stacked partials, or a device's features."""
+        if self.inputs:
+            return self.stacked(features)
+        return np.stack([features[feature.name] for feature in self.part.features])
+
+    def finish(self, given: Partials) -> Partials:
+        """Turn what it is `given` into its partials."""
+        if self.inputs:
+            return self.merge(given)
+        assert self.part.encoder is not None
+        return self.part.encoder.encode(given)
+
+    def network_inputs(self, given: Partials) -> Singles:
+        """Turn what it is `given` into what its network takes."""
+        network = self.part.merger or self.part.encoder
+        if isinstance(network, NetworkMerger):
+            return network.receiving.apply(given)
+        assert isinstance(network, NetworkEncoder)
+        return network.scaling.apply(given)
+
+    def urgent(self, sent: Partials) -> Bools:
+        """Which ticks end their frame, because the node waits for the cloud's answer to them."""
+        return np.zeros(sent.shape[1], bool)
+
 
 @dataclass(frozen=True)
 class AnsweringNode(Node):
@@ -149,6 +182,10 @@ class AnsweringNode(Node):
     @cached_property
     def scope(self) -> str:
         return self.bundle_id()
+
+    def urgent(self, sent: Partials) -> Bools:
+        assert self.part.answering is not None
+        return self.part.answering.layout.is_offloaded(sent)
 
 
 class Bundle:
@@ -231,18 +268,34 @@ class Bundle:
         """Return the predictions for the stacked partials of `inputs`."""
         return self.cloud.output.outcome(self.scores(stacked, ticks))
 
-    def conclude(self, sent: Partials, ticks: Ints) -> Outcome:
-        """Return the predictions for what frames held, which may be the top node's answers."""
-        if (answering := self.answering) is None:
-            return self.predict(sent, ticks)
-        silence = self.inputs[0].silence
+    # The next three describe the links to the cloud, and are the same whoever answers.
 
-        def predict(left: Bools, partials: Partials) -> Outcome:
-            if answering.exits is None:
-                partials = np.tile(silence, (self.cloud.look_back, partials.shape[1]))
-            return self.predict(partials.astype(silence.dtype), ticks[left])
+    def sent(self, features: Mapping[str, Floats], sites: Ints, ticks: Ints) -> list[Partials]:
+        """Return what the frames of each input would hold, for rows in site and tick order."""
+        if (encoder := self.answer_encoder()) is None:
+            return [node.partials(features) for node in self.inputs]
+        prepared = self.with_history(encoder.prepare(self.inputs[0].given(features)), sites, ticks)
+        return [encoder.encode(prepared, ticks, Signals()).codes]
 
-        return answering.layout.unpack(sent, self.cloud.output, predict)
+    @cached_property
+    def look_back(self) -> int:
+        """How many ticks `conclude` takes at once. A node that answers has looked back already."""
+        return 1 if self.answering else self.cloud.look_back
+
+    @cached_property
+    def conclude(self) -> Predict:
+        """Returns the predictions for what frames held, stacked."""
+        if self.answering is None:
+            return self.predict
+        silence = np.tile(self.inputs[0].silence, (self.cloud.look_back, 1))
+        return AnswerHead(self.answering, self.cloud.output, silence, self.predict).predict
+
+    def answer_encoder(self) -> AnswerEncoder | None:
+        """Return the last step of a top node that answers."""
+        if self.answering is None:
+            return None
+        (top,) = self.inputs
+        return AnswerEncoder(self.answering, top.finish, top.network_inputs, self.predict)
 
     def partials(self, features: Mapping[str, Floats], silent: Collection[str] = ()) -> Partials:
         """Return what would reach the cloud for whole columns of features, stacked."""

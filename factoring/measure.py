@@ -65,10 +65,16 @@ def measure(bundle: Bundle, table: FeatureTable) -> dict[str, Any]:
 def measure_bytes(bundle: Bundle, table: FeatureTable) -> dict[str, Any]:
     """Return `frame_ticks`, `bytes` and `nodes`."""
     pipeline = table.pipeline
-    senders = [node for node in map(bundle.node, pipeline.devices) if node.devices]
+    tops = {node.name: node for node in bundle.inputs}
+    every = (tops.get(name) or bundle.node(name) for name in pipeline.devices)
+    senders = [node for node in every if node.devices]
     frame_ticks = min(pipeline.frame_ticks, *(node.frames.max_ticks for node in senders))
     rows, bounds = _sample_frames(table, frame_ticks)
     sent, framed = Sent(bundle, table, rows), replace(table, values={}).take(rows)
+    if bundle.answering:
+        some, chosen = with_past(bundle, table, rows)
+        (codes,) = bundle.sent(some.values, some.site_index, some.ticks)
+        sent.by_node[bundle.inputs[0].name] = codes[:, chosen]
     compiled = sum(it.size for it in sent.by_node.values()) > _COMPILE_FROM_CODES
     nodes: dict[str, dict[str, Any]] = {
         node.name: {"parent": pipeline.devices[node.name].parent}
@@ -143,7 +149,7 @@ def _sample_frames(table: FeatureTable, frame_ticks: int) -> tuple[Ints, Ints]:
 def _link(
     node: Node, partials: Partials, framed: FeatureTable, bounds: Ints, compiled: bool
 ) -> dict[str, Any]:
-    count = len(framed)
+    count, bounds = len(framed), np.union1d(bounds, np.flatnonzero(node.urgent(partials)) + 1)
     heard = [np.logical_or.reduceat(framed.present[name], bounds[:-1]) for name in node.devices]
     evidence = np.where(heard, Evidence.PRESENT, Evidence.ABSENT).astype(np.uint8).T
     runs = [
@@ -160,17 +166,17 @@ def _link(
     payload = sum(map(len, frames))
     body = payload - sum(peek(frame).header_bytes for frame in frames)
 
-    coded = node.alphabets is not None
-    shares = _entropies(partials, bounds) if coded else np.ones(len(partials))
+    tables = node.frames.tables
+    shares = _entropies(partials, bounds) if tables else np.ones(len(partials))
     bits = shares / shares.sum() * 8 * body / count
-    alphabets = [None] * len(partials) if node.alphabets is None else node.alphabets.tolist()
+    alphabets = [None] * len(partials) if tables is None else tables.alphabets.tolist()
     return {
         "devices": list(node.devices),
         "bytes": {
             "body": body / count,
             "payload": payload / count,
             "float32": 4 * _feature_count(node),
-            "mixed_radix": None if node.alphabets is None else mixed_radix_bytes(node.alphabets),
+            "mixed_radix": tables and mixed_radix_bytes(tables.alphabets),
         },
         "columns": [
             {"explain": text, "alphabet": alphabet, "bits": round(share, 3)}
@@ -184,6 +190,8 @@ def _feature_count(node: Node) -> int:
 
 
 def _explain(node: Node) -> list[str]:
+    if node.part.answering:
+        return node.part.answering.layout.explain()
     if node.part.merger:
         width, devices = len(node.silence), ", ".join(node.devices)
         return [f"{devices} combined: value {i + 1} of {width}" for i in range(width)]

@@ -7,8 +7,8 @@ from typing import Any
 
 from thinwire.bundle.bundle import Bundle
 from thinwire.bundle.pipeline import Pipeline, PipelineLike
+from thinwire.factoring.measure import measure_bytes
 from thinwire.factoring.neural.kinds import prepare_pipeline
-from thinwire.factoring.offload.answering import answer_bytes
 from thinwire.factoring.offload.exits import learning_pipeline, train_exits
 from thinwire.factoring.table import FeatureTable
 from thinwire.factoring.training.scores import training_report
@@ -54,7 +54,7 @@ def train(
     pipeline = learning_pipeline(pipeline, model, exits)
     fit, task, recorded = prepare(pipeline, recordings, model, settings, **holding)
     bundle = fit(task)
-    bundle.cloud.report.update(answer_bytes(bundle, recorded))
+    bundle.cloud.report.update(measure_bytes(bundle, recorded))
     bundle.cloud.report["training"] = {"model": model} | training_report(task, bundle)
     return bundle
 

@@ -29,6 +29,7 @@ from typing import Any
 from thinwire.bundle.bundle import Bundle
 from thinwire.bundle.pipeline import PipelineLike
 from thinwire.factoring.measure import measure_bytes
+from thinwire.factoring.offload.exits import learning_pipeline
 from thinwire.factoring.train import prepare
 from thinwire.factoring.training.scores import predictions, score, training_report
 from thinwire.factoring.training_task import Task
@@ -64,12 +65,9 @@ def tune(
     bytes a prediction. `progress` is called with the models trained and a guess at their total.
     """
     goal = _goal(max_loss, max_bytes)
-    if exits:
-        raise UserError("--exits: tune does not search networks with early exits. Use train.")
+    pipeline = learning_pipeline(pipeline, model, exits)
     holding = {"test": test, "holdout": holdout, "predict": predict, "seed": seed}
     train, task, recorded = prepare(pipeline, recordings, model, settings, **holding)
-    if task.training.pipeline.offload.node:
-        raise UserError("offload: a node that answers sends no partials to shrink. Use train.")
     counter = count()
 
     def advance(*_: object) -> None:

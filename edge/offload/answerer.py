@@ -7,12 +7,11 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from thinwire.bundle.bundle import Bundle, Node
+from thinwire.bundle.bundle import Bundle
 from thinwire.operators.blocks import Bools, Evidence, Ints, Partials, Rows, Run
 from thinwire.operators.join.history import History
 from thinwire.operators.join.join import Joined, stack
 from thinwire.operators.models.interfaces import Outcome
-from thinwire.operators.models.networks import NetworkEncoder, NetworkMerger, Singles
 from thinwire.operators.models.tree_walk import PlainTrees
 from thinwire.operators.models.trees import TreeHead
 from thinwire.operators.offload.policy import Signals
@@ -57,11 +56,11 @@ class Answerer:
     ) -> None:
         assert bundle.answering is not None
         (self.node,) = bundle.inputs
-        self._bundle = self._model = bundle
+        self._bundle = model = bundle
         self._generation = generation
         self._join_store = join_store
         self._answer_handler = answer_handler
-        self._layout, self._exits = bundle.answering.layout, bundle.answering.exits
+        self._exits = bundle.answering.exits
         self._history = None
         if self._exits:
             self._exits.shallow.check()
@@ -70,10 +69,13 @@ class Answerer:
             cloud = bundle.cloud
             if isinstance(cloud.head, TreeHead) and not compiled:
                 plain = replace(cloud, head=PlainTrees(cloud.head))
-                self._model = Bundle(bundle.pipeline, bundle.parts, plain)
+                model = Bundle(bundle.pipeline, bundle.parts, plain)
             if cloud.look_back > 1:
                 devices = len(self.node.devices)
                 self._history = History(self.node.silence, devices, cloud.look_back, join_store)
+        encoder = bundle.answer_encoder()
+        assert encoder is not None
+        self._encoder = replace(encoder, predict=model.predict)
 
     def answer_rows(self, site: str, rows: Rows) -> tuple[Rows, bool]:
         """Answer a lone device's features. Return codes, and whether any tick was offloaded."""
@@ -87,7 +89,7 @@ class Answerer:
         joined = self._answer(joined)
         ticks, codes = stack(joined)
         present = np.repeat([it.evidence == _EVIDENCE[True] for it in joined], _lengths(joined))
-        return Rows(ticks, codes, present), bool(self._layout.is_offloaded(codes).any())
+        return Rows(ticks, codes, present), bool(self.node.urgent(codes).any())
 
     def answer_joined(self, joined: list[Joined]) -> Iterator[Joined]:
         """Answer what a gateway has joined."""
@@ -105,27 +107,18 @@ class Answerer:
 
     def _answer(self, joined: list[Joined]) -> list[Joined]:
         ticks, given = stack(joined)
-        if self._exits:
-            signals = (
-                self._answer_handler.signals(joined[0].site, ticks)
-                if self._answer_handler
-                else Signals()
-            )
-            outcome, offloaded = self._exits.decide(network_inputs(self.node, given), signals)
-        else:
-            partials = self._partials(given)
-            if self._history:
-                joined = self._windows(self._history, _holding(joined, partials))
-                ticks, partials = stack(joined)
-            outcome, offloaded = self._model.predict(partials, ticks), np.zeros(len(ticks), bool)
-        if self._answer_handler:
-            made = (joined, ticks, outcome, offloaded)
-            self._answer_handler.take(Answered(self._bundle, self._generation, *made))
-
+        prepared = self._encoder.prepare(given)
+        if self._history:
+            joined = self._windows(self._history, _holding(joined, prepared))
+            ticks, prepared = stack(joined)
+        handler = self._answer_handler
+        signals = handler.signals(joined[0].site, ticks) if handler and self._exits else Signals()
         shortfalls = np.repeat([it.shortfall for it in joined], _lengths(joined))
-        codes = self._layout.pack(outcome, shortfalls)
-        if offloaded.any():
-            self._layout.offload(codes, offloaded, self._partials(given[:, offloaded]))
+        codes, outcome, offloaded = self._encoder.encode(prepared, ticks, signals, shortfalls)
+        if handler:
+            handler.take(
+                Answered(self._bundle, self._generation, joined, ticks, outcome, offloaded)
+            )
         return _holding(joined, codes)
 
     def _windows(self, history: History, joined: list[Joined]) -> list[Joined]:
@@ -140,21 +133,6 @@ class Answerer:
                 run = run.between(start, stop)._replace(evidence=evidence)
                 kept.append(Joined(site, start, stop, [run]))
         return kept
-
-    def _partials(self, given: Partials) -> Partials:
-        if self.node.inputs:
-            return self.node.merge(given)
-        assert self.node.part.encoder is not None
-        return self.node.part.encoder.encode(given)
-
-
-def network_inputs(node: Node, given: Partials) -> Singles:
-    """Return what a node's network takes, given a gateway's stacked partials or else features."""
-    network = node.part.merger or node.part.encoder
-    if isinstance(network, NetworkMerger):
-        return network.receiving.apply(given)
-    assert isinstance(network, NetworkEncoder)
-    return network.scaling.apply(given)
 
 
 def _lengths(joined: list[Joined]) -> list[int]:

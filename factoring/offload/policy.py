@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from thinwire.bundle.bundle import Bundle
+from thinwire.factoring.measure import measure_bytes
 from thinwire.factoring.offload.answering import (
-    answer_bytes,
     exit_inputs,
     in_stretches,
     with_answers,
@@ -111,7 +111,7 @@ def with_exits(bundle: Bundle, task: Task, shallow: Graph, deep: Graph) -> Bundl
     some = np.random.default_rng(task.seed).random(len(shown)) < 0.15
     layout.offload(codes, some, top.partials(shown.take(some).values))
     made = with_answers(bundle, shown, layout, codes, exits)
-    made.cloud.report.update(answer_bytes(made, table))
+    made.cloud.report.update(measure_bytes(made, table))
     made.cloud.report["offload"] |= _scores(made, exits, task)
     return made
 

@@ -102,7 +102,7 @@ def _links(task: Task, bundle: Bundle, whole_devices: bool) -> list[_Link]:
         body, payload = (8 * facts["bytes"][key] for key in ("body", "payload"))
         if whole_devices:
             costs = {names: body}
-        elif node.alphabets is None:
+        elif node.alphabets is None or node.part.answering:
             costs = {(name,): 32.0 for name in names}
         else:
             own = zip(names, facts["columns"], strict=False)

@@ -88,6 +88,4 @@ def judge_links(bundle: Bundle, links: Sequence[Mapping[str, Any]]) -> dict[str,
 
 
 def _expected(bundle: Bundle, node: str) -> Expected | None:
-    if bundle.answering and node in bundle.slots:
-        return None  # Its frames hold answers, which the report's figure does not describe.
     return Expected.of(bundle.cloud.report, node, bundle.pipeline.hop_ns)

@@ -52,8 +52,7 @@ class VersionJoin:
         )
         self._history_store = DiskJoinStore(store, f"{scope}/history")
         self._history = None
-        # A node that answers has looked back already.
-        if (look_back := bundle.cloud.look_back) > 1 and not bundle.answering:
+        if (look_back := bundle.look_back) > 1:
             silence = np.concatenate([node.silence for node in bundle.inputs])
             self._history = History(silence, len(bundle.devices), look_back, self._history_store)
         self._gathers = not (lease_ticks or self._history or bundle.answering)

@@ -114,8 +114,7 @@ def _times(bundle: Bundle, ticks: Ints) -> Ints:
 
 def empty_table(bundle: Bundle) -> pl.DataFrame:
     """Return the columns of `bundle`'s predictions, with no rows."""
-    look_back = 1 if bundle.answering else bundle.cloud.look_back
-    silence = np.concatenate([node.frames.silence for node in bundle.inputs] * look_back)
+    silence = np.concatenate([node.frames.silence for node in bundle.inputs] * bundle.look_back)
     nothing = Joined("", 0, 1, [silent_run(silence, len(bundle.devices))])
     return to_table(_predict(bundle, 0, [nothing])).clear()
 

@@ -54,7 +54,7 @@ class Checker:
         played = ticks - schedule.first_tick
         known = (played >= 0) & (played < schedule.ticks)
         # A head that looks back lacks evidence at a site's first ticks, and always will.
-        incomplete |= revisable & (played >= schedule.tape.bundle.cloud.look_back - 1)
+        incomplete |= revisable & (played >= schedule.tape.bundle.look_back - 1)
         self.provisional += int(incomplete.sum())
         self.wrong += int((~known & ~incomplete).sum()) + self._answers.unreadable - unreadable
         if not (kept := known & ~incomplete).all():

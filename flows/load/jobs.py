@@ -77,9 +77,10 @@ def own_jobs(
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="thinwire-load-")))
         bundle.save(path := folder / "bundle")
         both = [path, "--kafka", kafka]
+        replies = ["--to-mqtt", mqtt] if bundle.pipeline.offload.is_learnt else []
         jobs = [
             Job("bridge", "thinwire.cli", ["bridge", *both, "--mqtt", mqtt]),
-            Job("cloud", cloud[0], [*cloud[1:], *both, "--state", folder / "state"]),
+            Job("cloud", cloud[0], [*cloud[1:], *both, *replies, "--state", folder / "state"]),
         ]
         yield [stack.enter_context(job) for job in jobs]
 

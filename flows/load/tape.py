@@ -38,11 +38,6 @@ class Tape:
         self, bundle: Bundle, features: Mapping[str, Floats], frame_ticks: int | None = None
     ) -> None:
         pipeline = bundle.pipeline
-        if bundle.answering:
-            raise UserError(
-                f"{pipeline.origin}: its top node answers, and a load test plays only partials. "
-                'Test the same model with offload = "always", which costs the cloud more.'
-            )
         most_ticks = min(node.frames.max_ticks for node in bundle.inputs)
         self.bundle = bundle
         self.nodes = [node.name for node in bundle.inputs]
@@ -54,7 +49,8 @@ class Tape:
         self.periods = max(found // self.frame_ticks, 1)
         self.ticks = self.periods * self.frame_ticks
         self.features = {name: np.resize(it, self.ticks) for name, it in features.items()}
-        self._partials = [node.partials(self.features) for node in bundle.inputs]
+        ticks = np.arange(self.ticks)
+        self._partials = bundle.sent(self.features, np.zeros_like(ticks), ticks)
         self._seeds = [node.frames.seed for node in bundle.inputs]
         self._clipped: dict[tuple[int, int, int], Body] = {}
         self._bodies = [self.encode(slot) for slot in range(len(self.nodes))]
@@ -105,11 +101,10 @@ class Tape:
 
         `places` are on the tape, `played` counts from a site's first tick, and `ticks` from 1970.
         """
-        cloud = self.bundle.cloud
-        if cloud.calendar.encoder:
+        if self.bundle.cloud.calendar.encoder:
             return self._predict(places, played, ticks)
         rows = self._answers[places]
-        if (early := played < cloud.look_back - 1).any():
+        if (early := played < self.bundle.look_back - 1).any():
             rows[early] = self._predict(places[early], played[early], ticks[early])
         return rows
 
@@ -120,19 +115,19 @@ class Tape:
     @cached_property
     def _answers(self) -> Floats:
         places = np.arange(self.ticks)
-        return self._predict(places, places + self.bundle.cloud.look_back, places)
+        return self._predict(places, places + self.bundle.look_back, places)
 
     @cached_property
     def _stacked(self) -> Partials:
         return np.concatenate(self._partials)
 
     def _predict(self, places: Ints, played: Ints, ticks: Ints) -> Floats:
-        silence = np.concatenate([node.silence for node in self.bundle.inputs])
+        silence = np.concatenate([node.frames.silence for node in self.bundle.inputs])
         window = [
             np.where(played < lag, silence, self._stacked[:, (places - lag) % self.ticks])
-            for lag in reversed(range(self.bundle.cloud.look_back))
+            for lag in reversed(range(self.bundle.look_back))
         ]
-        return rows_of(self.bundle.predict(np.ascontiguousarray(np.concatenate(window)), ticks))
+        return rows_of(self.bundle.conclude(np.ascontiguousarray(np.concatenate(window)), ticks))
 
     def _run(self, slot: int, start: int, stop: int) -> Run:
         evidence = bytes([Evidence.PRESENT]) * len(self.bundle.inputs[slot].devices)

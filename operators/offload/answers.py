@@ -7,6 +7,7 @@ offloaded. Whatever does not apply holds a constant, which the range coder makes
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -14,8 +15,9 @@ from thinwire.operators.blocks import Bools, Ints, Partials
 from thinwire.operators.frames.format import FrameFormat
 from thinwire.operators.frames.tables import Tables
 from thinwire.operators.models.interfaces import Outcome, Place, code_type
+from thinwire.operators.models.networks import Singles
 from thinwire.operators.models.output import Output
-from thinwire.operators.offload.policy import Exits
+from thinwire.operators.offload.policy import Exits, Signals
 
 _WORD = 1 << 32
 
@@ -51,6 +53,12 @@ class AnswerLayout:
         codes[self.words + 2 :, 0] = self.offloaded
         return codes
 
+    def explain(self) -> list[str]:
+        """Say what each column carries."""
+        offloaded = [f"value {i + 1} of an offloaded partial" for i in range(len(self.offloaded))]
+        answer = ["the answer"] * self.words
+        return ["the evidence that earlier ticks lack", *answer, "where it was made", *offloaded]
+
     def pack(self, outcome: Outcome, shortfalls: Ints | int = 0) -> Partials:
         """Return the codes of answers that the node made."""
         answers = np.ascontiguousarray(outcome.prediction)
@@ -71,26 +79,6 @@ class AnswerLayout:
     def is_offloaded(self, codes: Partials) -> Bools:
         return np.asarray(codes[self.words + 1] == Place.CLOUD)
 
-    def unpack(
-        self, codes: Partials, output: Output, predict: Callable[[Bools, Partials], Outcome]
-    ) -> Outcome:
-        """Return the answers in codes, with `predict` called for the ticks left to the cloud.
-
-        Probabilities do not travel, so they are NaN for the node's own answers.
-        """
-        words, places = codes[1 : self.words + 1], codes[self.words + 1].astype(np.int64)
-        if self.classes:
-            answers = words[0].astype(np.intp)
-        else:
-            answers = np.array(words.T, "<u4", order="C").view(f"<f{4 * self.words}")[:, 0]
-        chances = np.full((self.classes, len(places)), np.nan) if output.has_probabilities else None
-        if (left := self.is_offloaded(codes)).any():
-            outcome = predict(left, codes[self.words + 2 :, left])
-            answers[left] = outcome.prediction
-            if chances is not None:
-                chances[:, left] = outcome.probabilities
-        return Outcome(answers, chances, places)
-
 
 @dataclass(frozen=True, eq=False)
 class Answering:
@@ -99,6 +87,82 @@ class Answering:
     layout: AnswerLayout
     tables: Tables
     exits: Exits | None = None
+
+
+Predict: TypeAlias = Callable[[Partials, Ints], Outcome]
+"""A model's answers for what its head takes, at some ticks."""
+
+
+class Answers(NamedTuple):
+    """What a node made of some ticks."""
+
+    codes: Partials
+    outcome: Outcome
+    """Its own best answers."""
+    offloaded: Bools
+    """Where it asks the cloud, and its own answer is only to fall back on."""
+
+
+@dataclass(frozen=True)
+class AnswerEncoder:
+    """The top node's last step, live and offline: from what it is given to the codes that it sends.
+
+    A lone device is given its features, and a gateway its inputs' stacked partials.
+    """
+
+    answering: Answering
+    partials: Callable[[Partials], Partials]
+    """What the node would send if it did not answer."""
+    network_inputs: Callable[[Partials], Singles]
+    predict: Predict
+
+    def prepare(self, given: Partials) -> Partials:
+        """Return what `encode` takes. A head that looks back needs earlier ticks stacked on it."""
+        return given if self.answering.exits else self.partials(given)
+
+    def encode(
+        self, prepared: Partials, ticks: Ints, signals: Signals, shortfalls: Ints | int = 0
+    ) -> Answers:
+        layout, exits = self.answering.layout, self.answering.exits
+        if exits:
+            outcome, offloaded = exits.decide(self.network_inputs(prepared), signals)
+        else:
+            outcome, offloaded = self.predict(prepared, ticks), np.zeros(len(ticks), bool)
+        codes = layout.pack(outcome, shortfalls)
+        if offloaded.any():
+            layout.offload(codes, offloaded, self.partials(prepared[:, offloaded]))
+        return Answers(codes, outcome, offloaded)
+
+
+@dataclass(frozen=True)
+class AnswerHead:
+    """The cloud's head for such codes. It runs the model only for ticks that were left to it."""
+
+    answering: Answering
+    output: Output
+    silence: Partials
+    """What the model takes for a site that has stopped."""
+    model: Predict
+
+    def predict(self, codes: Partials, ticks: Ints) -> Outcome:
+        """Probabilities do not travel, so they are NaN for the node's own answers."""
+        layout = self.answering.layout
+        words, places = codes[1 : layout.words + 1], codes[layout.words + 1].astype(np.int64)
+        if layout.classes:
+            answers = words[0].astype(np.intp)
+        else:
+            answers = np.array(words.T, "<u4", order="C").view(f"<f{4 * layout.words}")[:, 0]
+        shape = (layout.classes, len(places))
+        chances = np.full(shape, np.nan) if self.output.has_probabilities else None
+        if (left := layout.is_offloaded(codes)).any():
+            partials = codes[layout.words + 2 :, left].astype(self.silence.dtype)
+            if not self.answering.exits:
+                partials = self.silence.repeat(left.sum(), axis=1)
+            outcome = self.model(partials, ticks[left])
+            answers[left] = outcome.prediction
+            if chances is not None:
+                chances[:, left] = outcome.probabilities
+        return Outcome(answers, chances, places)
 
 
 class AnswerFormat(FrameFormat):
