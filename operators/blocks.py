@@ -53,6 +53,10 @@ class Evidence(IntEnum):
     PRESENT = 3
 
 
+IN_DOUBT = 1
+"""The era of ticks that were stamped ahead of time, and that their device may yet withdraw."""
+
+
 class Run(NamedTuple):
     """One node's partials for the ticks from `start` up to `stop`."""
 
@@ -65,7 +69,7 @@ class Run(NamedTuple):
     holds: bool = False
     """The last partial may be assumed until the node's next heartbeat."""
     era: int = 0
-    """Raised when the node's clock is put right. A later era supersedes an earlier one."""
+    """0, or `IN_DOUBT`, or above that for ticks that are sent anew after a clock was put right."""
     lacking: Bools | None = None
     """(channels, ticks): which of the node's channels a present device lacked. None if it lacked
     none. As with `partials`, a single tick stands for every tick."""

@@ -17,6 +17,9 @@ class AnswerJoin(Join):
     """
 
     def add(self, site: str, slot: int, run: Run, now: float, age_s: float = 0.0) -> None:
+        if run.skipped is not None:
+            super().add(site, slot, run, now, age_s)
+            return
         shortfalls = run.partials[0]
         heard = min(run.evidence) >= Evidence.ABSENT
         if heard and not shortfalls.any():
@@ -27,6 +30,6 @@ class AnswerJoin(Join):
             part = run.between(run.start + first, run.start + end)
             if heard and not shortfalls[first]:
                 super().add(site, slot, part, now, age_s)
-            elif not self.is_complete(site, part.start, part.stop):
+            elif run.era or not self.is_complete(site, part.start, part.stop):
                 shortfall = shortfall_of(int(shortfalls[first]))
                 self._ready.append(Joined(site, *part[:2], [part], shortfall))

@@ -5,11 +5,12 @@ prediction depends only on its own window, and whatever changes one tick revises
 tick whose window holds it.
 
 Ticks are kept in pages. A page that is complete, between two that are, can never be needed
-again and is deleted, so only the surroundings of gaps stay in the store.
+again and is deleted, so only the surroundings of gaps stay in the store. A tick with an era may
+yet be superseded, so it counts as a gap.
 """
 
 import marshal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -17,8 +18,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from thinwire.operators.blocks import Evidence, Ints, Partials, Run
+from thinwire.operators.blocks import IN_DOUBT, Evidence, Ints, Partials, Run
 from thinwire.operators.join.join import Joined, stack
+from thinwire.operators.join.revisions import corrections
 from thinwire.operators.join.storage import MARSHAL_VERSION, Changes, Entry, JoinStore
 
 _UNREPORTED = -1
@@ -44,10 +46,12 @@ class _Page:
     evidence: NDArray[np.int8]
     """(devices, ticks)."""
     complete_neighbours: int = 0
+    eras: Ints | None = None
+    """For each tick. None while all are 0."""
 
     @property
     def complete(self) -> bool:
-        return bool(self.evidence.min() >= Evidence.ABSENT)
+        return self.eras is None and bool(self.evidence.min() >= Evidence.ABSENT)
 
 
 class History:
@@ -64,8 +68,15 @@ class History:
         self._pages: dict[tuple[str, int], _Page] = {}
         self._recalled: list[Entry] = []
 
-    def windows(self, joined: list[Joined]) -> list[Joined]:
-        """Take joined ticks, and return every tick that they bear on, with its window."""
+    def windows(
+        self,
+        joined: list[Joined],
+        closed: Callable[[str, int, int], Iterable[Joined]] = lambda site, start, stop: (),
+    ) -> list[Joined]:
+        """Take joined ticks, and return every tick that they bear on, with its window.
+
+        `closed` is the join's. A correction may need ticks whose pages have been deleted.
+        """
         spans: dict[str, list[tuple[int, int]]] = {}
         for stretch in sorted(joined, key=lambda it: it.start):
             site_spans = spans.setdefault(stretch.site, [])
@@ -76,6 +87,10 @@ class History:
             site_spans.append((start, stop))
         for stretch in joined:
             self._write(stretch)
+        reach = self._look_back - 1
+        for site, start, stop, _, _ in (it for it in joined if corrections(it.era)):
+            for around in closed(site, start - reach, stop + reach):
+                self._write(around, if_deleted=True)
         return [it for site in spans for span in spans[site] for it in self._read(site, *span)]
 
     def changes(self) -> Changes:
@@ -83,7 +98,8 @@ class History:
         for (site, number), page in self._pages.items():
             if page.complete_neighbours < 2 and page.evidence.max() > _UNREPORTED:
                 flat = (page.partials.tobytes(), page.evidence.tobytes(), page.complete_neighbours)
-                content = marshal.dumps(flat, MARSHAL_VERSION)
+                eras = () if page.eras is None else (page.eras.tolist(),)
+                content = marshal.dumps((*flat, *eras), MARSHAL_VERSION)
                 added.append(Entry(site, 2 * number, 2 * number, None, content))
         return Changes(self._recalled.copy(), added)
 
@@ -99,20 +115,30 @@ class History:
             )
             for entry in self._join_store.touching(site, 2 * number, 2 * number):
                 self._recalled.append(entry)
-                partials, evidence, page.complete_neighbours = marshal.loads(entry.content or b"")
+                flat = marshal.loads(entry.content or b"")
+                partials, evidence, page.complete_neighbours, *eras = flat
+                page.eras = np.array(eras[0]) if eras else None
                 page.partials.ravel()[:] = np.frombuffer(partials, page.partials.dtype)
                 page.evidence.ravel()[:] = np.frombuffer(evidence, np.int8)
         return page
 
-    def _write(self, stretch: Joined) -> None:
+    def _write(self, stretch: Joined, *, if_deleted: bool = False) -> None:
         site, start, stop, size = stretch.site, stretch.start, stretch.stop, self._size
         _, partials = stack([stretch])
         for number in range(start // size, (stop - 1) // size + 1):
             page, base = self._page(site, number), number * size
             first, end = max(start, base), min(stop, base + size)
-            page.partials[:, first - base : end - base] = partials[:, first - start : end - start]
-            page.evidence[:, first - base : end - base] = np.array([*stretch.evidence])[:, None]
-            if page.complete:
+            own = slice(first - base, end - base)
+            reported = page.evidence[0, own] != _UNREPORTED
+            if if_deleted and reported.all():
+                continue
+            counted = if_deleted or (reported.all() and page.complete)
+            page.partials[:, own] = partials[:, first - start : end - start]
+            page.evidence[:, own] = np.array([*stretch.evidence])[:, None]
+            if era := stretch.era:
+                page.eras = np.zeros(size, np.int64) if page.eras is None else page.eras
+                page.eras[own], page.complete_neighbours = era, 0
+            if page.complete and not counted:
                 for neighbour in (self._page(site, number - 1), self._page(site, number + 1)):
                     if neighbour.complete:
                         neighbour.complete_neighbours += 1
@@ -141,9 +167,16 @@ class History:
         windows = np.concatenate(
             [partials[:, lag : lag + stop - start] for lag in range(look_back)]
         )
-        kinds = np.concatenate([verdicts, [shortfalls, reported]])
+        eras = np.zeros(stop - start, np.int64)
+        if any(page.eras is not None for page in pages):
+            line = [np.zeros(size, np.int64) if it.eras is None else it.eras for it in pages]
+            within = sliding_window_view(np.concatenate(line)[span], look_back)
+            # As `joint_era`, for each window.
+            eras = np.maximum(within - IN_DOUBT, 0).sum(axis=1) + IN_DOUBT * within.any(axis=1)
+        kinds = np.concatenate([verdicts, [shortfalls, reported, eras]])
         breaks = np.flatnonzero((kinds[:, 1:] != kinds[:, :-1]).any(axis=0)) + 1
         for at, end in pairwise([0, *breaks.tolist(), stop - start]):
             if reported[at]:
                 run = Run(start + at, start + end, windows[:, at:end], verdicts[:, at].tobytes())
+                run = run._replace(era=int(eras[at]))
                 yield Joined(site, run.start, run.stop, [run], int(shortfalls[at]))

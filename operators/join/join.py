@@ -2,25 +2,30 @@
 
 Invariants:
 
-- For a site, input and tick, a run replaces the one before only if it has more evidence. So
+- For a site, input and tick, a run replaces the one before only if it has a higher `rank`. So
   duplicates, order, batching and restarts do not change where a tick ends up.
-- A tick is emitted at once when every device has been heard, and is then closed for good.
-  Otherwise it is emitted `wait_s` after anything new is learnt of it, and stays open.
+- A tick is emitted at once when every device has been heard. Otherwise it is emitted `wait_s`
+  after anything new is learnt of it.
+- A complete tick is closed, and its runs are soon forgotten, unless one of them has an era. Only a
+  correction opens it again, with whatever is still remembered.
 - Ticks are independent of each other. There is no watermark for a wrong clock to move.
 - Time is passed in, and the caller lets it run only while silence means something.
 - Memory holds only what was touched since `forget`, and `fronts`. The rest is in the store.
 """
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from thinwire.operators.blocks import Evidence, Ints, Partials, Run
 from thinwire.operators.join import storage
+from thinwire.operators.join.lately_closed import LatelyClosed
 from thinwire.operators.join.leases import Leases, Timing
+from thinwire.operators.join.revisions import conflict, corrections, joint_era, rank
 from thinwire.operators.join.storage import LEASES, Changes, Entry, JoinStore
 from thinwire.operators.join.timeline import Segment, Timeline
 
@@ -28,6 +33,15 @@ _ABSENT = int(Evidence.ABSENT)
 _IDLE_SAVES = 120
 """A front that has not moved in this many saves, or at most twice as many, goes to the store."""
 _ALL_TIME = 2**60
+_REMEMBERED_BYTES = 512 * 1024
+_RUN_BYTES = 300
+"""What a run takes in memory besides its partials."""
+FAULTS = {
+    "conflict": "two frames say different things of the same ticks, and the first counts. "
+    "Do two machines run as this site and node?",
+    "unrepaired": "its clock was put right after these ticks had closed, so they are predicted "
+    "again without the other devices",
+}
 
 
 class Joined(NamedTuple):
@@ -43,6 +57,10 @@ class Joined(NamedTuple):
     @property
     def evidence(self) -> bytes:
         return b"".join([run.evidence for run in self.runs])
+
+    @property
+    def era(self) -> int:
+        return joint_era([run.era for run in self.runs])
 
 
 def silent_run(silence: Partials, devices: int) -> Run:
@@ -86,7 +104,16 @@ class _Site(Timeline):
 class Join:
     """Joins the inputs of one gateway, or of the cloud, for any number of sites."""
 
-    def __init__(self, silences: Sequence[Run], timing: Timing, join_store: JoinStore) -> None:
+    def __init__(
+        self,
+        silences: Sequence[Run],
+        timing: Timing,
+        join_store: JoinStore,
+        decode: Callable[[int, Any], Run] = lambda slot, run: run,
+    ) -> None:
+        """`decode` makes a run of what the caller puts in `lately_closed` for a slot."""
+        self._decode = decode
+        self.lately_closed: LatelyClosed[Sequence[Any]] = LatelyClosed(_REMEMBERED_BYTES)
         self._silences = silences
         self._timing = timing
         self._join_store = join_store
@@ -100,19 +127,30 @@ class Join:
         self._fronts_before: dict[str, tuple[int, int]] = {}
         self._saves = 0
         self.duplicates = 0
-        """How many runs brought nothing new."""
+        """How many runs brought nothing new, and agreed with what was known."""
+        self.faults: Counter[tuple[str, str, int]] = Counter()
+        """Runs by their cause among `FAULTS`, site and slot. The caller clears it."""
 
     def add(self, site: str, slot: int, run: Run, now: float, age_s: float = 0.0) -> None:
         """Take a run from the input at `slot`, which sent it `age_s` ago."""
+        if run.skipped is not None:
+            for piece in run.pieces():
+                self.add(site, slot, piece, now, age_s)
+            return
         if self._timing.lease_ticks:
             due = self._leases.renew(site, self._site(site), slot, run, now, now - age_s)
             self._next_due = min(self._next_due, due)
-        rank = (sum(run.evidence), run.evidence)
-        news = False
+        if corrections(run.era):
+            self._reopen(site, slot, run.start, run.stop)
+        news = conflicts = False
         for segment in self._cover(site, run.start, run.stop):
-            runs = segment.runs
-            if runs is None or ((old := runs[slot]) and (sum(old.evidence), old.evidence) >= rank):
+            if (runs := segment.runs) is None:
+                conflicts = conflicts or self._conflicts_with_closed(site, slot, run, segment)
                 continue
+            if old := runs[slot]:
+                conflicts = conflicts or conflict(old, run, segment.start, segment.stop)
+                if rank(old) >= rank(run):
+                    continue
             news = True
             runs[slot] = run
             for heard in runs:
@@ -120,9 +158,11 @@ class Join:
                     self._schedule(segment, now)
                     break
             else:
-                self._ready.append(Joined(site, segment.start, segment.stop, runs))  # type: ignore[arg-type]
-                segment.runs = segment.due = None
-        self.duplicates += not news
+                self._complete(site, segment, runs)  # type: ignore[arg-type]
+        if conflicts:
+            self.faults["conflict", site, slot] += 1
+        elif not news:
+            self.duplicates += 1
 
     def claim(self, site: str, start: int, stop: int) -> bool:
         """Close ticks that the caller has all inputs for, unless anything is known of them."""
@@ -151,7 +191,36 @@ class Join:
 
     def is_complete(self, site: str, start: int, stop: int) -> bool:
         """Whether all these ticks have been emitted complete."""
-        return all(segment.runs is None for segment in self._cover(site, start, stop))
+        return all(
+            segment.runs is None
+            or all(run and min(run.evidence) >= _ABSENT for run in segment.runs)
+            for segment in self._cover(site, start, stop)
+        )
+
+    def open_runs(self, site: str, start: int, stop: int) -> list[tuple[int, Run]]:
+        """Return what inputs have sent for those of these ticks that are open, with their slots."""
+        return [
+            (slot, run.between(segment.start, segment.stop))
+            for segment in self._cover(site, start, stop)
+            for slot, run in enumerate(segment.runs or ())
+            if run and (run.era or max(run.evidence) >= _ABSENT)
+        ]
+
+    def closed(self, site: str, start: int, stop: int) -> Iterator[Joined]:
+        """Yield those of these ticks that are closed, with silence for what is forgotten."""
+        for segment in self._cover(site, start, stop):
+            if segment.runs is not None:
+                continue
+            at, end = max(start, segment.start), min(stop, segment.stop)
+            remembered = self.lately_closed.overlapping(site, at, end)
+            for first, last, kept in sorted(remembered, key=lambda it: it[0]):
+                if at < first:
+                    yield Joined(site, at, first, self._silences)
+                if at < last:
+                    runs = [self._decode(*it) for it in enumerate(kept)]
+                    yield Joined(site, max(at, first), at := last, runs)
+            if at < end:
+                yield Joined(site, at, end, self._silences)
 
     def take(self) -> list[Joined]:
         """Return what has been emitted since the last call."""
@@ -240,6 +309,35 @@ class Join:
                 self._recall(site, entry)
             site.searched = (start, stop)
         return site.cover(start, stop)
+
+    def _complete(self, site: str, segment: Segment, runs: list[Run]) -> None:
+        start, stop, size = segment.start, segment.stop, 0
+        self._ready.append(Joined(site, start, stop, runs.copy()))
+        segment.due = None
+        for run in runs:
+            if run.era:
+                return
+            size += _RUN_BYTES + run.partials.nbytes
+        segment.runs = None
+        self.lately_closed.add(site, start, stop, runs, size)
+
+    def _conflicts_with_closed(self, site: str, slot: int, run: Run, segment: Segment) -> bool:
+        ticks = max(run.start, segment.start), min(run.stop, segment.stop)
+        return any(
+            conflict(self._decode(slot, kept[slot]), run, start, stop)
+            for start, stop, kept in self.lately_closed.overlapping(site, *ticks)
+        )
+
+    def _reopen(self, name: str, slot: int, start: int, stop: int) -> None:
+        site, forgotten = self._site(name), False
+        for _, first, end, runs, _ in list(self.closed(name, start, stop)):
+            site.reopen(site.cover(first, end)[0], first, end)
+            if runs is self._silences:
+                forgotten = True
+            else:
+                site.cover(first, end)[0].runs = list(runs)
+        if forgotten and len(self._silences) > 1:
+            self.faults["unrepaired", name, slot] += 1
 
     def _schedule(self, segment: Segment, now: float) -> None:
         if segment.due is None:

@@ -71,7 +71,7 @@ class Leases:
             first, end = max(start, lease.start), min(stop, lease.start + self.timing.lease_ticks)
             if lease.last is None or first >= end:
                 continue
-            assumed = Run(first, end, lease.last.partials, _ASSUMED)
+            assumed = lease.last._replace(start=first, stop=end, evidence=_ASSUMED, era=0)
             lease.assumed_to = max(lease.assumed_to, end)
             for segment in site.cover(first, end):
                 runs = segment.runs

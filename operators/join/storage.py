@@ -76,9 +76,24 @@ def recall_leases(entry: Entry) -> dict[int, Lease]:
 
 
 def _flatten(run: Run) -> tuple[Any, ...]:
-    partials = run.partials
-    return run.start, run.stop, partials.dtype.str, len(partials), partials.tobytes(), run.evidence
+    partials, lacking = run.partials, run.lacking
+    flat = run.start, run.stop, partials.dtype.str, len(partials), partials.tobytes(), run.evidence
+    # An ordinary run has the form that the first release wrote.
+    if lacking is None:
+        return (*flat, run.era) if run.era else flat
+    return *flat, run.era, (len(lacking), lacking.tobytes())
 
 
-def _build(start: int, stop: int, dtype: str, width: int, content: bytes, evidence: bytes) -> Run:
-    return Run(start, stop, np.frombuffer(content, dtype).reshape(width, -1), evidence)
+def _build(
+    start: int,
+    stop: int,
+    dtype: str,
+    width: int,
+    content: bytes,
+    evidence: bytes,
+    era: int = 0,
+    lacked: tuple[int, bytes] | None = None,
+) -> Run:
+    partials = np.frombuffer(content, dtype).reshape(width, -1)
+    lacking = np.frombuffer(lacked[1], bool).reshape(lacked[0], -1) if lacked else None
+    return Run(start, stop, partials, evidence, False, era, lacking)

@@ -16,7 +16,7 @@ class Segment:
     start: int
     stop: int
     runs: list[Run | None] | None
-    """For each input, a run that covers the segment. None once the segment is complete."""
+    """For each input, a run that covers the segment. None once the segment is closed."""
     due: float | None = None
     """When to emit it, if it holds anything that has not been emitted."""
 
@@ -50,7 +50,7 @@ class Timeline:
     def cover(self, start: int, stop: int) -> list[Segment]:
         """Return segments that tile the ticks exactly, splitting old ones and filling gaps.
 
-        Complete segments are never split, so the first and last may reach further.
+        Closed segments are never split, so the first and last may reach further.
         """
         segments = self.segments
         index = bisect_right(segments, start, key=_STOP)
@@ -76,8 +76,14 @@ class Timeline:
             index += 1
         return tiles
 
+    def reopen(self, closed: Segment, start: int, stop: int) -> None:
+        """Make some ticks of a closed segment as if nothing had been heard of them."""
+        index = bisect_right(self.segments, closed.start, key=_STOP)
+        rest = [Segment(closed.start, start, None), Segment(stop, closed.stop, None)]
+        self.segments[index : index + 1] = [it for it in rest if it.start < it.stop]
+
     def compact(self) -> None:
-        """Drop the segments that hold nothing, and make complete neighbours one."""
+        """Drop the segments that hold nothing, and make closed neighbours one."""
         kept: list[Segment] = []
         for segment in self.segments:
             if segment.runs is not None:
