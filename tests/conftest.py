@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.aedes import Aedes
 from thinwire.infra.servers.kafka import Kafka
 from thinwire.infra.servers.mosquitto import Mosquitto
 from thinwire.infra.servers.server import NotInstalled
@@ -58,6 +59,19 @@ def new_mosquitto():
 def new_kafka():
     """Builds a `Kafka` for a test that kills or configures its own. Use it in `with`."""
     return _or_skip(Kafka)
+
+
+@pytest.fixture(scope="session")
+def new_aedes():
+    """Builds an `Aedes`, a broker that speaks only MQTT 3.1.1. Use it in `with`."""
+    return _or_skip(Aedes)
+
+
+@pytest.fixture(scope="session")
+def aedes(new_aedes):
+    """A running MQTT 3.1.1 broker that all tests share."""
+    with new_aedes() as server:
+        yield server
 
 
 @pytest.fixture(scope="session")

@@ -37,6 +37,9 @@ class Link(Protocol):
     def endpoint(self) -> "Endpoint":
         """Where it leads."""
 
+    def most_bytes(self, topic: str) -> int:
+        """The largest payload that it carries on `topic`, as of the latest connection."""
+
     def wait_connected(self, timeout_s: float) -> bool: ...
 
     def publish(self, topic: str, payload: bytes, qos: int = 0, retain: bool = False) -> bool:
@@ -58,6 +61,16 @@ class Endpoint(Protocol):
     def url(self) -> str: ...
 
     def connect(
-        self, subscriptions: Sequence[str], on_message: OnMessage, keepalive_s: int = 60
+        self,
+        subscriptions: Sequence[str],
+        on_message: OnMessage,
+        keepalive_s: int = 60,
+        *,
+        optional: Sequence[str] = (),
+        will: tuple[str, bytes] | None = None,
     ) -> Link:
-        """Make a link that hears the topics which match `subscriptions`, MQTT's filters."""
+        """Make a link that hears the topics which match `subscriptions`, MQTT's filters.
+
+        It also hears those in `optional`, where that is allowed. `will` is a message for the
+        endpoint to publish, if it can, when a connection ends without being closed.
+        """

@@ -5,7 +5,6 @@ import random
 import threading
 import time
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import dataclass
 from typing import Self
 from urllib.parse import urlsplit
@@ -13,7 +12,8 @@ from urllib.parse import urlsplit
 from thinwire.operators.errors import UserError
 from thinwire.transport.credentials import Credentials
 from thinwire.transport.link import OnMessage
-from thinwire.transport.mqtt.session import CLOSE_TIMEOUT_S, Refused, Session
+from thinwire.transport.mqtt.limits import Limits
+from thinwire.transport.mqtt.session import CLOSE_TIMEOUT_S, OtherVersion, Refused, Request, Session
 
 FIRST_RETRY_S = 0.1
 LAST_RETRY_S = 30.0
@@ -65,10 +65,21 @@ class MqttBroker:
         return f"{'mqtts' if self.tls else 'mqtt'}://{host}:{self.port}"
 
     def connect(
-        self, subscriptions: Sequence[str], on_message: OnMessage, keepalive_s: int = 60
+        self,
+        subscriptions: Sequence[str],
+        on_message: OnMessage,
+        keepalive_s: int = 60,
+        *,
+        optional: Sequence[str] = (),
+        will: tuple[str, bytes] | None = None,
     ) -> "MqttConnection":
         return MqttConnection(
-            self, subscriptions=subscriptions, on_message=on_message, keepalive_s=keepalive_s
+            self,
+            subscriptions=subscriptions,
+            on_message=on_message,
+            keepalive_s=keepalive_s,
+            optional=optional,
+            will=will,
         )
 
 
@@ -79,7 +90,7 @@ def retry_delay_s(failures: int) -> float:
 
 
 class MqttConnection:
-    """An MQTT 5 client on a thread of its own, which is also where `on_message` runs.
+    """A `Link` over MQTT 5 or else 3.1.1, on a thread of its own, where `on_message` runs.
 
     It promises no delivery: whatever is unsent or unacknowledged when a link ends is forgotten,
     and `connects` tells the caller that it is time to send again.
@@ -92,6 +103,8 @@ class MqttConnection:
         subscriptions: Sequence[str] = (),
         on_message: OnMessage = lambda topic, payload, retained: None,
         keepalive_s: int = 60,
+        optional: Sequence[str] = (),
+        will: tuple[str, bytes] | None = None,
     ) -> None:
         for topic in subscriptions:
             _check_filter(topic)
@@ -102,9 +115,10 @@ class MqttConnection:
         """How many times `connected` has become true."""
         self.refusal: str | None = None
         """What the broker refused on the latest connection or attempt, and what to do."""
-        self._subscriptions = list(subscriptions)
+        self.limits = Limits()
+        """What the broker announced on the latest connection."""
+        self._request = Request(list(subscriptions), list(optional), keepalive_s, will)
         self._on_message = on_message
-        self._keepalive_s = keepalive_s
         self._session: Session | None = None
         self._last_complaint: str | None = None
         self._settled = threading.Condition()
@@ -132,6 +146,9 @@ class MqttConnection:
     def trouble(self) -> str | None:
         """Why the connection carries nothing, if that is so."""
         return self.refusal or (None if self.connected else f"not connected to {self.broker.url}")
+
+    def most_bytes(self, topic: str) -> int:
+        return self.limits.most_bytes(topic)
 
     def wait_connected(self, timeout_s: float) -> bool:
         """Wait until connected, or until an attempt is refused. Return `connected`."""
@@ -179,7 +196,10 @@ class MqttConnection:
         while not self._closed.is_set():
             connects, started = self.connects, time.monotonic()
             try:
-                self._connect_and_serve()
+                try:
+                    self._connect_and_serve(version_5=True)
+                except OtherVersion:
+                    self._connect_and_serve(version_5=False)
             except (Refused, UserError) as error:
                 self._refuse(str(error))
             except OSError as error:
@@ -191,29 +211,34 @@ class MqttConnection:
             failures = 0 if held else failures + 1
             self._closed.wait(retry_delay_s(failures))
 
-    def _connect_and_serve(self) -> None:
+    def _connect_and_serve(self, version_5: bool) -> None:
         broker = self.broker
-        with (
-            broker.credentials.dial(broker.host, broker.port, broker.tls) as link,
-            closing(
-                Session(link, broker.url, broker.credentials, self._on_message, self._deny)
-            ) as session,
-        ):
+        with broker.credentials.dial(broker.host, broker.port, broker.tls) as link:
+            session = Session(
+                link, broker.url, broker.credentials, self._on_message, self._deny, version_5
+            )
             try:
                 with self._settled:
                     if self._closed.is_set():
                         return
                     self._session = session
-                session.open(broker.host, self._subscriptions, self._keepalive_s)
+                session.open(broker.host, self._request)
                 with self._settled:
                     self.refusal = self._last_complaint = None
+                    self.limits = session.limits
                     self.connects += 1
                     self.connected = not self._closed.is_set()
                     self._settled.notify_all()
-                log.info("%s: connected", broker.url)
+                log.info("%s: connected%s", broker.url, "" if version_5 else " with MQTT 3.1.1")
                 session.serve()
+            except ConnectionResetError as error:
+                # Some brokers say nothing of a version that they lack, and hang up.
+                if version_5 and not session.was_answered:
+                    raise OtherVersion from error
+                raise
             finally:
                 self.connected, self._session = False, None
+                session.close()
 
     def _lose(self, error: OSError, was_connected: bool) -> None:
         if refusal := self.broker.credentials.tls_refusal(error, self.broker.url):

@@ -1,7 +1,7 @@
 """One MQTT connection, from CONNECT until the link ends.
 
-Each session has a new paho client, so nothing queued or unacknowledged outlives its link: what
-must arrive is resent from an outbox. Only the session's thread calls paho.
+Each session has a new paho client, so nothing queued or unacknowledged outlives its link, and no
+topic alias does: what must arrive is resent from an outbox. Only the session's thread calls paho.
 """
 
 import select
@@ -10,23 +10,46 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from paho.mqtt.client import MQTTMessage
 from paho.mqtt.reasoncodes import ReasonCode
 
 from thinwire.transport.credentials import Credentials
 from thinwire.transport.link import OnMessage
-from thinwire.transport.mqtt.paho_internals import CHUNK_BYTES, BufferedClient, BufferedSocket
+from thinwire.transport.mqtt.limits import Limits
+from thinwire.transport.mqtt.paho_internals import (
+    CHUNK_BYTES,
+    Alias,
+    BufferedClient,
+    BufferedSocket,
+)
 
 ANSWER_TIMEOUT_S = 30.0
 CLOSE_TIMEOUT_S = 2.0
-_FILTERS_PER_PACKET = 64
+UNACKNOWLEDGED_S = 45
+"""A link on which TCP has had no acknowledgement for this long is dead."""
+_FILTERS_PER_PACKET = 8
+"""AWS IoT Core takes no more."""
+_NO_SUCH_VERSION = 0x84
 _BAD_PASSWORD, _NOT_AUTHORIZED, _UNAVAILABLE, _BUSY = 0x86, 0x87, 0x88, 0x89
 
 
 class Refused(Exception):
     """The broker answered, and said no."""
+
+
+class OtherVersion(ConnectionError):
+    """The broker does not speak the version of MQTT that was tried."""
+
+
+class Request(NamedTuple):
+    """What a client asks of every session."""
+
+    subscriptions: Sequence[str]
+    optional: Sequence[str]
+    keepalive_s: int
+    will: tuple[str, bytes] | None
 
 
 class Session:
@@ -39,20 +62,29 @@ class Session:
         credentials: Credentials,
         on_message: OnMessage,
         on_denial: Callable[[str], None],
+        version_5: bool,
     ) -> None:
+        if hasattr(socket, "TCP_USER_TIMEOUT"):
+            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNACKNOWLEDGED_S * 1000)
+        self._version_5 = version_5
+        self.limits = Limits()
+        self.was_answered = False
+        """Whether the broker has accepted this version of MQTT."""
         self._url = url
         self._credentials = credentials
         self._on_message = on_message
         self._on_denial = on_denial
         self._socket = BufferedSocket(link)
-        self._client = BufferedClient(self._socket)
+        self._client = BufferedClient(self._socket, version_5)
         self._client.max_inflight_messages = 0
         self._client.on_connect = self._connected
         self._client.on_subscribe = self._subscribed
         self._client.on_message = self._received
+        self._client.on_disconnect = self._disconnected
         self._queue: deque[tuple[str, bytes, int, bool]] = deque()
         self._buffered = 0
-        self._window = 0
+        self._aliases: dict[str, Alias] = {}
+        self._optional: Sequence[str] = ()
         self._unacknowledged: dict[int, str] = {}
         self._subscribing: dict[int | None, Sequence[str]] = {}
         self._asleep = self._finishing = self._dropped = False
@@ -87,17 +119,21 @@ class Session:
         self._dropped = True
         self._wake()
 
-    def open(self, host: str, subscriptions: Sequence[str], keepalive_s: int) -> None:
+    def open(self, host: str, request: Request) -> None:
         """Log in and subscribe."""
+        client, wanted = self._client, [*request.subscriptions, *request.optional]
+        self._optional = request.optional
         if self._credentials.username:
-            self._client.username_pw_set(self._credentials.username, self._credentials.password)
-        self._client.connect(host, keepalive=keepalive_s, clean_start=True)
-        self._run_until(lambda: self._window > 0, ANSWER_TIMEOUT_S)
-        for start in range(0, len(subscriptions), _FILTERS_PER_PACKET):
-            filters = subscriptions[start : start + _FILTERS_PER_PACKET]
-            _, packet_id = self._client.subscribe([(topic, 0) for topic in filters])
+            client.username_pw_set(self._credentials.username, self._credentials.password)
+        if request.will:
+            client.will_set(*request.will)
+        client.connect(host, keepalive=request.keepalive_s)
+        self._run_until(lambda: self.was_answered, ANSWER_TIMEOUT_S)
+        for start in range(0, len(wanted), _FILTERS_PER_PACKET):
+            filters = wanted[start : start + _FILTERS_PER_PACKET]
+            _, packet_id = client.subscribe([(topic, 0) for topic in filters])
             self._subscribing[packet_id] = filters
-        self._run_until(lambda: not self._subscribing, ANSWER_TIMEOUT_S + len(subscriptions) / 100)
+        self._run_until(lambda: not self._subscribing, ANSWER_TIMEOUT_S + len(wanted) / 100)
 
     def serve(self) -> None:
         """Carry messages until `finish` is called. A link that ends raises OSError."""
@@ -137,14 +173,11 @@ class Session:
             raise ConnectionAbortedError("the link looked dead")
         if self._socket.pending():
             self._read()
-        if self._client.loop_misc():
+        if not self._client.keep_alive():
             raise TimeoutError("the broker does not answer pings")
         while self._can_send():
             self._buffered += 1
-            topic, payload, qos, retain = self._queue.popleft()
-            packet_id = self._client.publish(topic, payload, qos, retain).mid
-            if qos:
-                self._unacknowledged[packet_id] = topic
+            self._send(*self._queue.popleft())
         try:
             self._socket.flush()
         except OSError:
@@ -154,10 +187,28 @@ class Session:
         if not self._socket.outgoing:
             self._buffered = 0
 
+    def _send(self, topic: str, payload: bytes, qos: int, retain: bool) -> None:
+        """Write a message within the broker's limits, past which it would hang up."""
+        limits, spelt = self.limits, ""
+        if len(payload) > limits.most_bytes(topic):
+            self._on_denial(
+                f"too large: {self._url} takes packets of up to {limits.packet_bytes:,} bytes, and "
+                f"a message on {topic} has {len(payload):,}. Raise the broker's limit."
+            )
+            return
+        if (alias := self._aliases.get(topic)) is None:
+            spelt = topic
+            if not retain and len(self._aliases) < limits.aliases:
+                alias = self._aliases[topic] = Alias(len(self._aliases) + 1)
+        qos = min(qos, limits.qos)
+        packet_id = self._client.publish(spelt, payload, qos, retain and limits.retains, alias).mid
+        if qos:
+            self._unacknowledged[packet_id] = topic
+
     def _can_send(self) -> bool:
         if not self._queue or len(self._socket.outgoing) >= CHUNK_BYTES:
             return False
-        return not self._queue[0][2] or len(self._unacknowledged) < self._window
+        return not self._queue[0][2] or len(self._unacknowledged) < self.limits.window
 
     def _wait(self, timeout_s: float) -> None:
         writing = select.POLLOUT if self._socket.outgoing else 0
@@ -173,29 +224,42 @@ class Session:
         self._client.on_publish = self._acknowledged
         while self._socket.pending():
             if self._client.loop_read() or self._client.socket() is None:
-                raise ConnectionResetError("the broker ended the session, or does not speak MQTT 5")
+                raise ConnectionResetError("the broker ended the session")
         self._client.on_publish = None
 
     def _connected(self, _: Any, __: Any, ___: Any, reason: ReasonCode, properties: Any) -> None:
+        if reason.value == _NO_SUCH_VERSION:
+            raise OtherVersion("the broker does not speak this version of MQTT")
+        self.was_answered = True
         if reason.value in (_BAD_PASSWORD, _NOT_AUTHORIZED):
             raise Refused(self._credentials.login_refusal(self._url))
         if reason.value in (_UNAVAILABLE, _BUSY):
             raise ConnectionRefusedError(str(reason))
         if reason.is_failure:
-            raise Refused(f"connection refused: {self._url} answered MQTT 5 with: {reason}.")
-        self._window = getattr(properties, "ReceiveMaximum", 65_535)
+            raise Refused(f"connection refused: {self._url} answered: {reason}.")
+        if self._version_5:
+            self.limits = Limits.announced(properties)
+
+    def _disconnected(self, _: Any, __: Any, flags: Any, reason: ReasonCode, ___: Any) -> None:
+        if flags.is_disconnect_packet_from_server and reason.is_failure:
+            raise ConnectionResetError(f"the broker ended the session: {reason}")
 
     def _subscribed(
         self, _: Any, __: Any, packet_id: int, reasons: list[ReasonCode], ___: Any
     ) -> None:
         for topic, reason in zip(self._subscribing.pop(packet_id, ()), reasons, strict=False):
-            if reason.is_failure:
+            if reason.is_failure and topic not in self._optional:
                 raise Refused(self._denial("subscription", "read", topic, reason))
 
     def _acknowledged(self, _: Any, __: Any, packet_id: int, reason: ReasonCode, ___: Any) -> None:
         topic = self._unacknowledged.pop(packet_id, "")
         if reason.value == _NOT_AUTHORIZED:
             self._on_denial(self._denial("publish", "publish on", topic, reason))
+        elif reason.is_failure:
+            self._on_denial(
+                f"publish failed: {self._url} answered a message on {topic} with: {reason}. "
+                "Check the broker's quotas and its log."
+            )
 
     def _received(self, _: Any, __: Any, message: MQTTMessage) -> None:
         self._on_message(message.topic, bytes(message.payload), bool(message.retain))
