@@ -40,6 +40,14 @@ class Rows:
     """(features, ticks). NaN is missing."""
     present: Bools
     """False where the device had a row, but no value in any channel."""
+    lacking: Bools | None = None
+    """(channels, ticks): which of the channels that the features use a present device lacked.
+    None if it lacked none."""
+
+    def take(self, which: Bools | slice) -> "Rows":
+        """Return some of the ticks."""
+        lacking = None if self.lacking is None else self.lacking[:, which]
+        return Rows(self.ticks[which], self.values[:, which], self.present[which], lacking)
 
 
 class Evidence(IntEnum):
@@ -88,6 +96,11 @@ class Run(NamedTuple):
         if skipped is not None:
             skipped = skipped[span]
         return Run(start, stop, partials, evidence, False, era, lacking, skipped)
+
+    def lacked(self, channels: int) -> Bools:
+        """Return `lacking` in full, for a node with so many channels."""
+        lacking = False if self.lacking is None else self.lacking
+        return np.broadcast_to(lacking, (channels, self.stop - self.start))
 
     def pieces(self) -> list["Run"]:
         """Return the stretches between skipped ticks. Only the last of them `holds`."""

@@ -7,6 +7,7 @@ import numpy as np
 
 from thinwire.operators.blocks import Floats, Ints
 from thinwire.operators.features import calendar
+from thinwire.operators.features.channels import Channel
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +48,12 @@ class Feature:
 def needed_channels(features: Iterable[Feature]) -> set[str]:
     """Return the channels that these features are computed from."""
     return {feature.channel for feature in features if feature.channel is not None}
+
+
+def used_channels(channels: Iterable[Channel], features: Iterable[Feature]) -> tuple[str, ...]:
+    """Return the needed channels in the device's order, which is that of `Rows.lacking`."""
+    needed = needed_channels(features)
+    return tuple(channel.name for channel in channels if channel.name in needed)
 
 
 def calendar_values(features: Sequence[Feature], times_ns: Ints) -> Floats:

@@ -93,6 +93,8 @@ class Windower:
         self._kept = slice(None) if kept == list(range(len(channels))) else np.array(kept, np.int64)
         self._depth = len(kept)
         source_of = {row: source for source, row in enumerate(kept)}
+        self._by_channel = np.argsort(rows, kind="stable")
+        self._channel_starts = _run_starts(np.array(rows, np.int64)[self._by_channel])
         self._groups = [] if self._raw else _group(features, [source_of[row] for row in rows])
 
         # A chunk's panes stay in the processor's cache, unless windows are so long that it would
@@ -125,20 +127,54 @@ class Windower:
         read = _any_value(stretch.values)
         if self._raw:
             if len(read):
-                yield Rows(stretch.ticks, self._normalised(stretch.values[self._kept]), read)
+                features = stretch.values[self._kept]
+                lacking = self._incomplete(features) & read if _has_nan(features) else None
+                yield Rows(stretch.ticks, self._normalised(features), read, lacking)
             return
         hops, read = self._ended_hops(stretch, read)
         ticks = np.concatenate([self._ticks, stretch.ticks])
         values = _Columns(self._values, stretch.values[self._kept])
         recent = int(ticks.searchsorted(stretch.stop - self._reach + 1))
         self._ticks, self._values = ticks[recent:].copy(), values.between(recent, len(ticks)).copy()
+        has_empty_cells = any(map(_has_nan, values))
 
         for span in spans(squeeze(hops * self._hop, self._reach), self._chunk_ticks):
             for first in range(span.start, span.stop, self._chunk_rows):
                 chunk = slice(first, min(first + self._chunk_rows, span.stop))
-                features = self._compute(*self._dense(ticks, values, hops[chunk] * self._hop))
+                ends = hops[chunk] * self._hop
+                features = self._compute(*self._dense(ticks, values, ends))
                 present = read[chunk] if read[chunk].all() else read[chunk] | _any_value(features)
-                yield Rows(hops[chunk], self._normalised(features), present)
+                lacking = self._lacking(ticks, values, has_empty_cells, ends, features)
+                lacking = None if lacking is None else lacking & present
+                yield Rows(hops[chunk], self._normalised(features), present, lacking)
+
+    def _lacking(
+        self, ticks: Ints, values: _Columns, has_empty_cells: bool, ends: Ints, features: Floats
+    ) -> Bools | None:
+        """Mark a channel that had no value in the hop, or whose empty cells cost a feature.
+
+        A feature that is missing only because its window is not yet full marks nothing.
+        """
+        stops = ticks.searchsorted(ends, "right")
+        recents = ticks.searchsorted(ends - min(self._hop, self._reach), "right")
+        if not has_empty_cells:
+            unread = recents == stops
+            return np.broadcast_to(unread, (self._depth, len(ends))) if unread.any() else None
+        firsts = ticks.searchsorted(ends - self._reach, "right")
+        empty = np.isnan(values.between(base := firsts[0], stops[-1]))
+        before = np.zeros((self._depth, empty.shape[1] + 1), np.int32)
+        empty.cumsum(axis=1, out=before[:, 1:])
+        at_end = before[:, stops - base]
+        lacking: Bools = at_end - before[:, recents - base] == stops - recents
+        lacking |= self._incomplete(features) & (at_end > before[:, firsts - base])
+        return lacking if lacking.any() else None
+
+    def _incomplete(self, features: Floats) -> Bools:
+        """For each channel and tick, whether a feature of it is missing."""
+        missing = np.isnan(features)[self._by_channel]
+        if len(self._channel_starts) == len(missing):
+            return missing
+        return np.logical_or.reduceat(missing, self._channel_starts)
 
     def _ended_hops(self, stretch: Stretch, read: Bools) -> tuple[Ints, Bools]:
         if self._hop == 1:
@@ -217,6 +253,10 @@ def _run_starts(values: Ints) -> Ints:
 def _by_hop(hops: Ints, read: Bools) -> tuple[Ints, Bools]:
     starts = _run_starts(hops)
     return hops[starts], np.logical_or.reduceat(read, starts)
+
+
+def _has_nan(values: Floats) -> bool:
+    return bool(np.isnan(values.min(initial=0.0)))
 
 
 def _any_value(values: Floats) -> Bools:

@@ -52,6 +52,16 @@ def joined(chunks, width):
     )
 
 
+def lacked(chunks):
+    """Each tick with a channel that it lacked."""
+    return {
+        (int(rows.ticks[at]), int(channel))
+        for rows in chunks
+        if rows.lacking is not None
+        for channel, at in zip(*rows.lacking.nonzero(), strict=True)
+    }
+
+
 def random_case(seed):
     random = np.random.default_rng(seed)
 
@@ -176,12 +186,28 @@ def test_features_follow_the_rules_applied_a_tick_at_a_time(seed):
     read = np.isin(hops, [math.ceil(tick / hop) for tick in with_value])
     assert present.tolist() == (read | ~np.isnan(expected).all(axis=0)).tolist()
 
+    grain = math.lcm(*(math.gcd(f.length_ticks, hop) for f in features))
+    reach = math.ceil(max(f.reach_ticks for f in features) / grain) * grain
+
+    def is_lacking(at, name):
+        end, own = hops[at] * hop, series[name]
+        empty = any(end - reach < tick <= end for tick in (had_row | with_value) - own.keys())
+        costly = empty and np.isnan(expected[[f.channel == name for f in features], at]).any()
+        return costly or not any(end - back in own for back in range(min(hop, reach)))
+
+    assert lacked(chunks) == {
+        (hops[at], row)
+        for at in np.flatnonzero(present)
+        for row, channel in enumerate(channels)
+        if is_lacking(at, channel.name)
+    }
+
 
 @pytest.mark.parametrize("seed", range(150, 300))
 def test_batching_chunking_and_restoring_change_no_bit(seed, monkeypatch):
     channels, features, hop, whole = random_case(seed)
     unbroken = Extractor(STEP, hop, channels, features)
-    expected = joined(run(unbroken, whole), len(features))
+    expected = joined(at_once := run(unbroken, whole), len(features))
     random, ticks = np.random.default_rng(seed), to_ticks(whole.times_ns, STEP)
     monkeypatch.setattr(grid, "CHUNK_VALUES", 1)
     monkeypatch.setattr(windows, "CHUNK_VALUES", 1)
@@ -204,6 +230,7 @@ def test_batching_chunking_and_restoring_change_no_bit(seed, monkeypatch):
 
     for got, wanted in zip(joined(chunks, len(features)), expected, strict=True):
         assert got.tobytes() == wanted.tobytes()
+    assert lacked(chunks) == lacked(at_once)
     assert extractor.statistics() == unbroken.statistics()
 
 
@@ -232,6 +259,27 @@ def test_an_empty_cell_or_a_missing_row_on_the_grid_is_not_filled():
     chunks = run(plain(Channel("x")), readings([0, 1, 2, 4], [1, NAN, 3, 5]))
     assert first_values(chunks) == {0: 1, 1: None, 2: 3, 4: 5}
     assert joined(chunks, 1)[2].tolist() == [True, False, True, True]
+
+
+def test_a_dead_channel_is_lacking_from_when_its_hold_lapses_until_the_model_has_it_again():
+    channels = [Channel("unused"), Channel("x"), Channel("y", hold_ticks=2)]
+    features = [
+        Feature("y", "y", "mean", length_ticks=8),
+        Feature("x", "x", "std", length_ticks=8),
+        Feature("y before", "y", lag_ticks=6),
+    ]
+    ticks = np.arange(30)
+    whole = readings(ticks, ticks * NAN, ticks, np.where((ticks >= 10) & (ticks < 15), NAN, 1))
+    chunks = run(Extractor(STEP, 1, channels, features), whole)
+    assert lacked(chunks) == {(tick, 1) for tick in (12, 13, 14, 18, 19, 20)}
+
+
+def test_a_slow_channel_is_not_lacking_if_each_hop_has_a_value():
+    features = [Feature(name, name, "mean", length_ticks=10) for name in "xy"]
+    ticks = np.arange(100)
+    whole = readings(ticks, ticks, np.where(ticks % 4, NAN, 1))
+    chunks = run(Extractor(STEP, 5, [Channel("x"), Channel("y")], features), whole)
+    assert all(rows.lacking is None for rows in chunks)
 
 
 def test_windows_of_1600_ms_every_700_ms_each_appear_once_with_half_open_borders():
