@@ -4,12 +4,17 @@ Frames end at multiples of `frame_ticks`, so that all devices of a site cut at t
 and a source that is read again gives the same frames again.
 """
 
-from itertools import pairwise
+from copy import copy
+from itertools import pairwise, starmap
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from thinwire.operators.blocks import Bools, Evidence, Ints, Partials, Run
+
+MOST_SKIPPED = 0
+"""A longer gap ends a frame, since a run takes memory for the ticks that it skips."""
 
 _EVIDENCE = {True: bytes([Evidence.PRESENT]), False: bytes([Evidence.ABSENT])}
 
@@ -26,11 +31,41 @@ def borders(start: int, stop: int, frame_ticks: int) -> range:
     return range(start - start % frame_ticks + frame_ticks, stop + 1, frame_ticks)
 
 
+def stretches(ticks: Ints, kinds: NDArray[Any], frame_ticks: int) -> list[slice]:
+    """Cut ticks wherever their kind changes, or no frame could skip from one to the next."""
+    if len(ticks) < 2:
+        return [slice(0, 1)] * len(ticks)
+    ends = kinds[1:] != kinds[:-1]
+    gaps = np.flatnonzero(ticks[1:] - ticks[:-1] != 1)
+    if len(gaps):
+        ends[gaps] |= ~_may_follow(ticks[gaps], ticks[gaps + 1], frame_ticks)
+    return list(starmap(slice, pairwise([0, *(np.flatnonzero(ends) + 1).tolist(), len(ticks)])))
+
+
+def run_over(ticks: Ints, partials: Partials, evidence: bytes, lacking: Bools | None) -> Run:
+    """Return the run of one of the `stretches`. It skips the ticks that are not given."""
+    start, stop = ticks.item(0), ticks.item(-1) + 1
+    if lacking is not None and not lacking.any():
+        lacking = None
+    if stop - start == len(ticks):
+        return Run(start, stop, partials, evidence, False, 0, lacking)
+
+    def spread(values: NDArray[Any]) -> NDArray[Any]:
+        wide = np.zeros((*values.shape[:-1], stop - start), values.dtype)
+        wide[..., ticks - start] = values
+        return wide
+
+    lacking = None if lacking is None else spread(lacking)
+    skipped = ~spread(np.ones(len(ticks), bool))
+    return Run(start, stop, spread(partials), evidence, False, 0, lacking, skipped)
+
+
 class Framer:
     """Holds a device's partials until they are due to be sent.
 
     With `heartbeat_ticks`, a frame is sent only if a partial in it differs from the one before,
-    or the device would otherwise be quiet for longer than that.
+    a channel dies or returns, a tick is skipped, or the device would otherwise be quiet for longer
+    than that.
     """
 
     def __init__(self, frame_ticks: int, heartbeat_ticks: int = 0) -> None:
@@ -47,28 +82,27 @@ class Framer:
         """Whether something is held that the cloud cannot assume."""
         return bool(self._held and (not self._on_change or self._changes(self._held).any()))
 
-    def push(self, ticks: Ints, partials: Partials, present: Bools) -> list[FramedRun]:
-        """Take the partials of rising ticks."""
-        breaks = np.flatnonzero((np.diff(ticks) != 1) | (present[1:] != present[:-1])) + 1
+    def push(
+        self, ticks: Ints, partials: Partials, present: Bools, lacking: Bools | None = None
+    ) -> list[FramedRun]:
+        """Take the partials of rising ticks, and the channels that they lacked."""
         framed_runs: list[FramedRun] = []
-        for first, end in pairwise([0, *breaks.tolist(), len(ticks)] if len(ticks) else []):
-            start = int(ticks[first])
-            evidence = _EVIDENCE[bool(present[first])]
-            run = Run(start, start + end - first, partials[:, first:end], evidence)
+        for span in stretches(ticks, present, self._frame_ticks):
+            lacked = None if lacking is None else lacking[:, span]
+            evidence = _EVIDENCE[bool(present[span.start])]
+            run = run_over(ticks[span], partials[:, span], evidence, lacked)
             before = self._held or self._last
-            if before and (before.stop != start or before.evidence != evidence):
+            if before and (before.evidence != evidence or not self._goes_on_at(run.start)):
                 framed_runs += self.flush()
-            if held := self._held:
-                joined = np.concatenate([held.partials, run.partials], axis=1)
-                run = Run(held.start, run.stop, joined, evidence)
-            self._held = run
+            self._held = run = _extended(self._held, run) if self._held else run
             framed_runs += self._send(self._due_ends(run))
         return framed_runs
 
     def settle(self, settled: int) -> list[FramedRun]:
         """Learn that no more ticks below `settled` will come."""
         before = self._held or self._last
-        return self.flush() if before and before.stop < settled else []
+        ended = before and before.stop < settled and not self._goes_on_at(settled)
+        return self.flush() if ended else []
 
     def release(self) -> list[FramedRun]:
         """Send any news now, although its frame is not full."""
@@ -81,13 +115,16 @@ class Framer:
         return [FramedRun(run, np.array([0, run.stop - run.start]))] if run else []
 
     def state(self) -> Any:
-        return [run and run._replace(partials=run.partials.copy())[:] for run in self._runs()]
+        return [run and tuple(map(copy, run)) for run in (self._held, self._last)]
 
     def restore(self, state: Any) -> None:
         self._held, self._last = (fields and Run(*fields) for fields in state)
 
-    def _runs(self) -> tuple[Run | None, Run | None]:
-        return self._held, self._last
+    def _goes_on_at(self, tick: int) -> bool:
+        """Whether a tick can follow those so far, without a flush in between."""
+        if self._held:
+            return bool(_may_follow(self._held.stop - 1, tick, self._frame_ticks))
+        return self._last is not None and self._last.stop == tick
 
     def _changes(self, run: Run) -> Bools:
         partials = run.partials
@@ -95,7 +132,16 @@ class Framer:
         changes[1:] = (partials[:, 1:] != partials[:, :-1]).any(axis=0)
         if self._last:
             changes[0] = (partials[:, 0] != self._last.partials[:, 0]).any()
-        return changes
+        return changes | self._outages(run)
+
+    def _outages(self, run: Run) -> Bools:
+        """Where a tick is skipped, or a channel dies or returns. Codes need not show either."""
+        turns = np.zeros(run.stop - run.start, bool) if run.skipped is None else run.skipped.copy()
+        last = self._last or run._replace(stop=run.start + 1, lacking=None)
+        if channels := _channels(last, run):
+            lacking = np.concatenate([last.lacked(channels), run.lacked(channels)], axis=1)
+            turns |= (lacking[:, 1:] != lacking[:, :-1]).any(axis=0)
+        return turns
 
     def _due_ends(self, run: Run) -> list[int]:
         size = self._frame_ticks
@@ -118,6 +164,47 @@ class Framer:
             return []
         held, stop = self._held, ends[-1]
         run = held.between(held.start, stop)._replace(holds=self._on_change)
-        self._held = held.between(stop, held.stop) if stop < held.stop else None
-        self._last = held.between(stop - 1, stop) if self._on_change else None
+        self._held = _plain(held.between(stop, held.stop)) if stop < held.stop else None
+        self._last = _plain(held.between(stop - 1, stop)) if self._on_change else None
         return [FramedRun(run, np.array([held.start, *ends]) - held.start)]
+
+
+def _may_follow(earlier: Any, later: Any, frame_ticks: int) -> Any:
+    """Whether two ticks are neighbours, or one frame can skip those between them."""
+    in_one_frame = earlier // frame_ticks == later // frame_ticks
+    return (later - earlier == 1) | (
+        in_one_frame & (earlier < later) & (later - earlier <= MOST_SKIPPED + 1)
+    )
+
+
+def _channels(*runs: Run) -> int:
+    return max([len(run.lacking) for run in runs if run.lacking is not None], default=0)
+
+
+def _extended(held: Run, run: Run) -> Run:
+    """Return one run with the ticks of two, which skips any between them."""
+    gap, parts = run.start - held.stop, [held, run]
+    if gap:
+        filler = np.zeros((len(run.partials), gap), run.partials.dtype)
+        parts.insert(1, Run(held.stop, run.start, filler, b"", skipped=np.ones(gap, bool)))
+    lacking = skipped = None
+    if channels := _channels(held, run):
+        lacking = np.concatenate([it.lacked(channels) for it in parts], axis=1)
+    if any(it.skipped is not None for it in parts):
+        skipped = np.concatenate(
+            [
+                np.zeros(it.stop - it.start, bool) if it.skipped is None else it.skipped
+                for it in parts
+            ]
+        )
+    partials = np.concatenate([it.partials for it in parts], axis=1)
+    return Run(held.start, run.stop, partials, run.evidence, False, 0, lacking, skipped)
+
+
+def _plain(run: Run) -> Run:
+    """Drop marks that mark nothing, so that they cost no work further on."""
+    if run.lacking is not None and not run.lacking.any():
+        run = run._replace(lacking=None)
+    if run.skipped is not None and not run.skipped.any():
+        run = run._replace(skipped=None)
+    return run
