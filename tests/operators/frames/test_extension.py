@@ -5,8 +5,9 @@ import pytest
 
 from thinwire.operators.blocks import Run
 from thinwire.operators.errors import BadData
+from thinwire.operators.frames.budget import recut
 from thinwire.operators.frames.format import FrameFormat, peek
-from thinwire.operators.frames.header import is_extended, seal, with_generation
+from thinwire.operators.frames.header import generation_of, is_extended, seal, with_generation
 from thinwire.operators.frames.tables import learn_tables
 
 CHANNELS = 20
@@ -114,3 +115,30 @@ def test_no_bytes_in_the_fields_crash_the_reader():
         for _ in range(3000)
     ]
     assert {type(it) for it in frames.unpack(payloads)} == {Run, BadData}
+
+
+@pytest.mark.parametrize("coded", [False, True])
+def test_a_frame_cut_to_a_budget_says_the_same(coded):
+    rng, frames = np.random.default_rng(2), frame_format(coded)
+    for _ in range(40):
+        run, generation = random_run(rng, frames), int(rng.choice([0, 7]))
+        payload = with_generation(generation, frames.pack([run])[0])
+        budget = int(rng.choice([51, 115, 242]))
+        pieces = recut(frames, payload, budget)
+        generations, bare = zip(*map(generation_of, pieces), strict=True)
+        back = frames.unpack(bare)
+        assert max(map(len, pieces)) <= budget
+        assert set(generations) == {generation}
+        assert told(back) == told([run])
+        assert [it.holds for it in back] == [False] * (len(back) - 1) + [run.holds]
+        assert len(payload) > budget or pieces == [payload]
+
+
+def test_a_budget_is_filled_and_one_that_no_tick_fits_is_refused():
+    frames = frame_format(False)
+    (payload,) = frames.pack([Run(0, 50, np.arange(100, dtype=np.float32).reshape(2, 50), PRESENT)])
+    assert [len(it) for it in recut(frames, payload, 7 + 8 * 12)] == [103] * 4 + [23]
+    with pytest.raises(BadData, match=r"one tick takes 15 bytes, and .* at most 14"):
+        recut(frames, payload, 14)
+    with pytest.raises(BadData, match="damaged"):
+        recut(frames, payload[:-1], 100)
