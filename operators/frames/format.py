@@ -39,6 +39,7 @@ from thinwire.operators.frames.header import (
     read_header,
     seal,
 )
+from thinwire.operators.frames.one_tick import OneTickCoder
 from thinwire.operators.frames.tables import Tables
 
 __all__ = [
@@ -109,6 +110,8 @@ class FrameFormat:
 
     def pack(self, runs: Sequence[Run], *, compiled: bool = False) -> list[bytes]:
         """Return one frame for each run."""
+        if len(runs) == 1 and (frame := self._pack_one_tick(runs[0])):
+            return [frame]
         for run in runs:
             if run.stop <= run.start:
                 raise ValueError(f"expected from 1 to {self.max_ticks} ticks in each frame")
@@ -125,6 +128,10 @@ class FrameFormat:
 
         A frame leaves out skipped ticks at its ends, and is not made if it has no others.
         """
+        if len(framed_runs) == 1:
+            ((run, bounds),) = framed_runs
+            if len(bounds) == 2 and [*bounds] == [0, 1] and (frame := self._pack_one_tick(run)):
+                return [frame]
         offsets, blocks = [0], []
         outlines: list[_Outline] = []
         for run, bounds in framed_runs:
@@ -227,6 +234,30 @@ class FrameFormat:
         present = np.concatenate([present, present.any(axis=1, keepdims=True)], axis=1)
         return present.take(self.owners, axis=1), np.array(which, np.int64)
 
+    def _pack_one_tick(self, run: Run) -> bytes | None:
+        """Return the frame of one sound tick with every device present, and otherwise None."""
+        start, stop, partials, evidence, holds, era, lacking, skipped = run
+        if (
+            stop - start != 1
+            or evidence != self.all_present
+            or skipped is not None
+            or partials.shape != self.silence.shape
+            or not -TICK_LIMIT <= start < TICK_LIMIT
+        ):
+            return None
+        flags, fields = 0, b""
+        if era or lacking is not None:
+            self._check(run)
+            flags, fields = pack_extension(era, None, lacking)
+        if self.tables is None:
+            body, mixed = partials.astype("<f4", copy=False).tobytes(), False
+        elif self._one_tick_coder and partials.dtype.kind == "u":
+            body, mixed = self._one_tick_coder.encode(partials.ravel().tolist())
+        else:
+            return None
+        flags |= mixed * MIXED_RADIX | holds * HOLDS
+        return seal(self.seed, int(start), 1, flags, 0, b"", fields + body)
+
     def _pack(
         self,
         partials: Partials,
@@ -244,7 +275,7 @@ class FrameFormat:
         batch = _batch(offsets, np.zeros_like(offsets), repeats, np.zeros_like(ticks), coded, which)
 
         if self.tables:
-            limits = np.ceil(coded @ np.log2(self.tables.alphabets) * 8192).astype(np.int64)
+            limits = _mixed_sizes(coded, self.tables)
             room = self._width * (5 * int(offsets[-1]) + 2 * coder.WORST_BYTES * int(ticks.max()))
             body = np.empty(room + len(outlines) + 8, np.uint8)
             codes = np.ascontiguousarray(partials.T).astype(np.uint32)
@@ -339,6 +370,13 @@ class FrameFormat:
             [*(array.tolist() for array in small), rows.data, bounds.data]
         )
 
+    @cached_property
+    def _one_tick_coder(self) -> OneTickCoder | None:
+        assert self.tables
+        if not OneTickCoder.serves(self._plain_model):
+            return None
+        return OneTickCoder(self._plain_model, _mixed_sizes(self._all_coded, self.tables).item())
+
     def _call(
         self, kernel: Callable[..., None], compiled: bool, batch: coder.Batch, *arrays: NDArray[Any]
     ) -> None:
@@ -361,7 +399,7 @@ def _outline_gaps(
     start, stop, partials, evidence, holds, era, lacking, skipped = run
     places = np.arange(stop - start)
     if lacking is not None:
-        lacking = np.broadcast_to(lacking, (len(lacking), len(places)))
+        lacking = run.lacked(len(lacking))
     if skipped is not None:
         places = places[~skipped]
         partials, lacking = partials[:, places], None if lacking is None else lacking[:, places]
@@ -379,6 +417,12 @@ def _outline_gaps(
         flags |= HOLDS if holds and last == bound else 0
         outlines.append((int(start) + first, last - first, flags, evidence, fields))
     return partials, list(dict.fromkeys(cuts))
+
+
+def _mixed_sizes(coded: Bools, tables: Tables) -> Ints:
+    """Return the `limits` that the coder takes."""
+    sizes: Ints = np.ceil(coded @ np.log2(tables.alphabets) * 8192).astype(np.int64)
+    return sizes
 
 
 def _batch(

@@ -1,5 +1,6 @@
 """The encoder of tree models: which interval between the model's thresholds a value is in."""
 
+from bisect import bisect_left
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -35,6 +36,12 @@ class IntervalEncoder:
     def encode(self, features: Floats) -> Partials:
         """Turn (features, ticks) into (features, ticks) codes."""
         ticks = features.shape[1]
+        if ticks == 1:
+            found = [
+                codes[bisect_left(edges, value)] if value == value else MISSING_CODE
+                for value, (edges, codes) in zip(features.ravel().tolist(), self._lists)  # noqa: B905
+            ]
+            return np.array(found, self._type)[:, None]
         encoded = np.empty(features.shape, self._type)
         if ticks < _GRID_FROM_TICKS:
             for row, (edges, codes) in enumerate(self._searches):
@@ -66,6 +73,11 @@ class IntervalEncoder:
             (np.append(edges, np.inf), np.append(codes, MISSING_CODE).astype(self._type))
             for edges, codes in zip(self.edges, self.codes, strict=True)
         ]
+
+    @cached_property
+    def _lists(self) -> list[tuple[list[float], list[int]]]:
+        """For a single tick, a call of numpy for each feature would cost more than its search."""
+        return [(a.tolist(), b.tolist()) for a, b in zip(self.edges, self.codes, strict=True)]
 
     @cached_property
     def _grids(self) -> list["_Grid"]:

@@ -5,8 +5,10 @@ partial begins with a `Receiving`. The first column of a partial has one value m
 can give. It marks silence, and reaches the next network as a flag beside zeros.
 """
 
+from bisect import bisect_left
 from dataclasses import dataclass
 from functools import cached_property
+from math import isnan
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -27,6 +29,8 @@ _CHUNK_VALUES = 1 << 16
 """Graphs run on about this many inputs at a time, which keeps their layers in cache."""
 _MAX_CHUNK_ROWS = 512
 _TOLERANCE = 1e-3
+_FEW_INPUTS = 64
+"""One tick of up to this many is scaled more quickly in plain Python than by numpy."""
 
 
 def open_session(onnx: bytes) -> Any:
@@ -74,9 +78,24 @@ class Graph:
             outputs[:, start : start + step] = session.run(None, feed)[0].T
         return outputs
 
+    def run_one(self, inputs: Any) -> Singles:
+        """Turn one tick's inputs, in any shape, into (1, outputs)."""
+        session, name = self._session
+        row = np.array(inputs, np.float32).reshape(self._row_shape)
+        outputs: Singles = session.run(self._output_names, {name: row})[0]
+        return outputs
+
     def check(self) -> None:
         """Load the graph and try its test vectors, unless that has been done."""
         _ = self._session
+
+    @cached_property
+    def _row_shape(self) -> tuple[int, ...]:
+        return (1, *self.probes.shape[1:])
+
+    @cached_property
+    def _output_names(self) -> list[str]:
+        return [self._session[0].get_outputs()[0].name]
 
     @cached_property
     def _session(self) -> tuple[Any, str]:
@@ -125,6 +144,22 @@ class Scaling:
         values[missing] = 0
         return values.astype(np.float32)
 
+    def apply_one(self, features: list[float]) -> Any:
+        """As `apply`, for one tick."""
+        if self._plain is None:
+            return self.apply(np.array(features)[:, None])
+        # A missing value fails all three comparisons.
+        return [
+            (value - centre) / spread
+            if low <= (value := features[source]) <= high
+            else (low - centre) / spread
+            if value < low
+            else (high - centre) / spread
+            if value > high
+            else 0.0
+            for source, low, high, centre, spread in self._plain
+        ]
+
     def encode(self, features: Floats) -> Partials:
         """Turn (features, ticks) into (inputs, ticks)."""
         return self.apply(features).reshape(self.sources.size, features.shape[1])
@@ -136,6 +171,15 @@ class Scaling:
     @cached_property
     def _texts(self) -> Ints:
         return np.flatnonzero(self.categories >= 0)
+
+    @cached_property
+    def _plain(self) -> list[tuple[Any, ...]] | None:
+        """Each input's source, bounds, centre and spread, if all are numbers and they are few."""
+        if len(self._texts) or self.sources.size > _FEW_INPUTS:
+            return None
+        scales = np.column_stack([self.lows, self.highs, self.centres, self.spreads]).tolist()
+        channels = zip(self.sources.tolist(), scales, strict=True)
+        return [(source, *own) for sources, own in channels for source in sources]
 
 
 @dataclass(frozen=True, eq=False)
@@ -166,6 +210,18 @@ class Sending:
             partials[:, silent] = 0
             partials[0, silent] = marker
         return partials
+
+    def apply_one(self, outputs: Singles) -> Partials:
+        """As `apply`, for the (1, width) outputs of a tick that is not silent."""
+        if self.edges is None:
+            return self.apply(outputs.T, np.False_)
+        edges, kind = self._plain
+        return np.array([bisect_left(edges, it) for it in outputs.tolist()[0]], kind)[:, None]
+
+    @cached_property
+    def _plain(self) -> tuple[list[float], np.dtype[Any]]:
+        assert self.edges is not None
+        return self.edges.tolist(), code_type(self.alphabets)
 
 
 @dataclass(frozen=True, eq=False)
@@ -214,6 +270,8 @@ class NetworkEncoder:
 
     def encode(self, features: Floats) -> Partials:
         """Turn (features, ticks) into (outputs, ticks)."""
+        if features.shape[1] == 1 and not all(map(isnan, values := features.ravel().tolist())):
+            return self.sending.apply_one(self.graph.run_one(self.scaling.apply_one(values)))
         step = max(16 * _CHUNK_VALUES // self.scaling.sources.size, 1)
         silent = np.asarray(np.isnan(features).all(axis=0))
         outputs = np.zeros((self.sending.width, len(silent)), np.float32)

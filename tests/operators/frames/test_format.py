@@ -306,3 +306,28 @@ coded = format.FrameFormat(0, 1, np.array([0]), codes[:, :1], learnt)
 print(run.stop, "numba" in sys.modules)
 """
     assert subprocess.check_output([sys.executable, "-c", script]).split() == [b"3", b"False"]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_lone_tick_gives_the_bytes_that_it_does_among_others(seed):
+    rng = np.random.default_rng(seed)
+    sizes = [1, 2, 3, 17, 255, 256, 257, 1000, 4096, 4097 if seed == 1 else 9]
+    alphabets = rng.choice(sizes, rng.choice([1, 2, 5, 30])).tolist() + sizes[-1:]
+    frames = coded_format(alphabets) if seed else float_format([0] * len(alphabets))
+    frames.channels = 3
+    extremes = np.array([[0, size - 1] for size in alphabets], np.uint16)
+    codes = np.hstack([wander(rng, alphabets, 300), noise(rng, alphabets, 300), extremes])
+    runs = [
+        run_of(column[:, None], at - 9, holds=at % 2 == 0)._replace(
+            era=at % 3, lacking=rng.random((3, 1)) < 0.3 if at % 5 == 0 else None
+        )
+        for at, column in enumerate(codes.T.astype(frames.silence.dtype))
+    ]
+    together = frames.pack(runs)
+    assert [frames.pack([run])[0] for run in runs] == together
+    assert [frames.pack_block(run, np.array([0, 1]))[0] for run in runs] == together
+
+
+def test_a_lone_code_outside_its_alphabet_is_refused():
+    with pytest.raises(ValueError, match="outside its column's alphabet"):
+        coded_format([5, 5]).pack([run_of(np.array([[1], [5]], np.uint8))])

@@ -26,6 +26,8 @@ def test_a_value_gets_the_code_of_its_interval_in_blocks_of_any_size(shape, coun
     encoder = IntervalEncoder((edges,), (codes,))
     np.testing.assert_array_equal(encoder.encode(values[None])[0], expected)
     np.testing.assert_array_equal(encoder.encode(values[None, :2000])[0], expected[:2000])
+    alone = np.hstack([encoder.encode(np.array([[value]])) for value in values[:2200]])
+    np.testing.assert_array_equal(alone, encoder.encode(values[None, :2200]), strict=True)
 
 
 def test_codes_come_in_the_smallest_type_that_holds_them():

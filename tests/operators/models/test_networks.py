@@ -8,7 +8,7 @@ from thinwire.factoring.neural.architectures import perceptron
 from thinwire.factoring.neural.onnx_layers import export
 from thinwire.factoring.neural.wiring import Sender, receiving
 from thinwire.operators.errors import UserError
-from thinwire.operators.models.networks import Scaling
+from thinwire.operators.models.networks import NetworkEncoder, Scaling
 
 
 @pytest.fixture
@@ -55,3 +55,21 @@ def test_a_graph_that_cannot_run_says_why(graph, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     with pytest.raises(UserError, match="pip install onnxruntime"):
         graph.run(np.ones((3, 1), np.float32))
+
+
+@pytest.mark.parametrize("bits", [1, 8, 32])
+@pytest.mark.parametrize("category", [-1, 1])
+def test_a_lone_tick_is_encoded_as_it_is_in_a_block(graph, bits, category):
+    random = np.random.default_rng(bits)
+    centres, spreads = random.normal(size=3), random.uniform(1, 5, 3)
+    limits = np.full(3, -2.0), np.full(3, 3.0)
+    sources, categories = np.array([[2], [0], [1]], np.int32), np.array([-1, -1, category])
+    scaling = Scaling(sources, centres, spreads, *limits, categories)
+    encoder = NetworkEncoder(scaling, graph, Sender("a", 2, bits).sending)
+    features = random.normal(0, 2, (3, 400))
+    odd = random.random(features.shape) < 0.5
+    features[odd] = random.choice([np.nan, np.nan, np.inf, -np.inf, 1, -2, 3], odd.sum())
+    scaled = np.array([scaling.apply_one(tick) for tick in features.T.tolist()], np.float32)
+    np.testing.assert_array_equal(scaled.reshape(400, 3).T, scaling.encode(features))
+    alone = np.hstack([encoder.encode(tick[:, None]) for tick in features.T])
+    np.testing.assert_array_equal(alone, encoder.encode(features), strict=True)
