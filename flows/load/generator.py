@@ -11,13 +11,12 @@ from thinwire.flows.load.latency import Latencies
 from thinwire.flows.load.schedule import Schedule
 from thinwire.flows.replay_steps.via_brokers import require_connected
 from thinwire.operators.errors import UserError
-from thinwire.operators.frames.wire_estimate import Traffic, publish_bytes
+from thinwire.operators.frames.wire_estimate import steady_traffic
 from thinwire.runtime.counters import Counters
 from thinwire.runtime.retention import DEFAULT_OUTBOX_BYTES
 from thinwire.runtime.store import Store
 from thinwire.transport.mqtt.connection import MqttBroker
-from thinwire.transport.receipts import FULL, receipt_bytes
-from thinwire.transport.topics import RECEIPTS, Topics
+from thinwire.transport.topics import Topics
 
 MAX_CONNECTIONS = 1000
 _LINKS_A_CONNECTION = 2000
@@ -98,17 +97,16 @@ class Generator:
         """Estimate the IP bytes so far, had each node a connection of its own."""
         if not (frames := self.counters.counts["frames_sent"]):
             return 0
-        schedule, links = self._schedule, len(self._links)
-        topic_bytes = round(sum(map(len, self._links)) / links)
-        between_s = schedule.period_s * self.turns * len(schedule.tape.nodes) / self.frames
-        receipts_s = schedule.tape.bundle.pipeline.receipts_ns / 1e9
-        each = min(math.ceil(receipts_s / between_s - 1e-6), FULL)
-        return Traffic(
+        schedule, pipeline = self._schedule, self._schedule.tape.bundle.pipeline
+        ticks_each = schedule.tape.frame_ticks * self.turns * len(schedule.tape.nodes) / self.frames
+        return steady_traffic(
             frames,
-            publish_bytes(topic_bytes, self.counters.counts["payload_bytes_sent"] / frames),
-            round(frames / each),
-            publish_bytes(topic_bytes + len(RECEIPTS), receipt_bytes(each)),
-            0,
+            self.counters.counts["payload_bytes_sent"],
+            frames * ticks_each * pipeline.hop_ns / 1e9,
+            hop_s=pipeline.hop_ns / 1e9,
+            keepalive_s=pipeline.keepalive_s,
+            on_change=pipeline.heartbeat_ticks > 0,
+            topic_bytes=round(sum(map(len, self._links)) / len(self._links)),
         ).wire_bytes(tls=tls)
 
     def _payloads(self, stop: int) -> Iterator[tuple[int, bytes]]:

@@ -1,17 +1,16 @@
 """The bytes on each link of a replay, beside what the baselines would have sent."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import Any
 
 from thinwire.bundle.bundle import Bundle, Node
 from thinwire.edge.nodes.node_set import Frames
 from thinwire.operators.frames.format import mixed_radix_bytes
 from thinwire.operators.frames.header import Peeker
-from thinwire.operators.frames.wire_estimate import Traffic, publish_bytes
+from thinwire.operators.frames.wire_estimate import Traffic, publish_bytes, steady_traffic
 from thinwire.transport.notices import is_notice
-from thinwire.transport.receipts import FULL, receipt_bytes
 from thinwire.transport.replies import reply_bytes
-from thinwire.transport.topics import RECEIPTS, REPLIES, Topics
+from thinwire.transport.topics import REPLIES, Topics
 
 MONTH_S = 30 * 86_400
 TOTALS = (
@@ -29,11 +28,9 @@ class _Link:
     header_bytes: int = 0
     payload_bytes: int = 0
     topic_bytes: int = 0
-    receipts: int = 0
     pings: int = 0
-    awaiting: dict[str, tuple[int, int]] = field(default_factory=dict)
-    """By topic: the tick at which its next receipt leaves, and the frames in it."""
-    sent_to: dict[str, int] = field(default_factory=dict)
+    tick: int = 0
+    """The start of the latest frame."""
 
 
 class Links:
@@ -51,19 +48,13 @@ class Links:
     def count(self, frames: Frames) -> None:
         link = self._links.setdefault((frames.node, frames.to), _Link())
         topic, hop_ns = self._topics.link(*frames[:3]), self._pipeline.hop_ns
-        receipt_ticks = -(-self._pipeline.receipts_ns // hop_ns)
         keepalive_ns = self._pipeline.keepalive_s * 10**9
-        leaves, waiting = link.awaiting.get(topic, (0, 0))
         payloads = [payload for payload in frames.payloads if not is_notice(payload)]
         for start, stop, header_bytes, _, _, _ in self._peeker.headers(payloads):
             link.ticks += stop - start
             link.header_bytes += header_bytes
             link.pings += (stop - start) * hop_ns // keepalive_ns
-            if not 0 < waiting < FULL or stop >= leaves:
-                link.receipts += 1
-                leaves, waiting = stop + receipt_ticks, 0
-            waiting += 1
-        link.awaiting[topic] = (leaves, waiting)
+            link.tick = start
         link.frames += len(payloads)
         link.payload_bytes += sum(map(len, payloads))
         link.topic_bytes += len(topic) * len(payloads)
@@ -85,17 +76,15 @@ class Links:
         node, pipeline = self._bundle.node(name), self._pipeline
         parts = [self._bundle.parts[device] for device in node.devices]
         float32_bytes = 4 * sum(len(part.features) for part in parts) * link.ticks
-        ours = self._traffic(link, link.frames, link.payload_bytes, link.receipts, link.pings)
+        on_change = pipeline.heartbeat_ticks > 0
+        ours = self._traffic(name, link, link.frames, link.payload_bytes, on_change)
+        ours = replace(ours, pings=link.pings)
         back = self._replies(link, self.replies if to is None else 0)
         tls_bytes = ours.wire_bytes(tls=True) + back.wire_bytes(tls=True)
         # Floats always change, so the baseline sends every frame even where we send on change.
         frames = max(link.frames, link.ticks // pipeline.frame_ticks)
-        receipts = link.receipts
-        if frames > link.frames:
-            frame_ns = pipeline.frame_ticks * pipeline.hop_ns
-            receipts = max(frames // min(-(-pipeline.receipts_ns // frame_ns), FULL), 1)
         header_bytes = link.header_bytes * frames // link.frames
-        floats = self._traffic(link, frames, header_bytes + float32_bytes, receipts, link.pings)
+        floats = self._traffic(name, link, frames, header_bytes + float32_bytes, False)
         seconds = link.ticks * pipeline.hop_ns / 1e9
         return {
             "node": name,
@@ -116,17 +105,21 @@ class Links:
         packet = publish_bytes(link.topic_bytes // link.frames + len(REPLIES), size)
         return Traffic(0, 0, count, packet, 0)
 
-    @staticmethod
     def _traffic(
-        link: _Link, frames: int, payload_bytes: int, receipts: int, pings: int
+        self, node: str, link: _Link, frames: int, payload_bytes: int, on_change: bool
     ) -> Traffic:
-        topic_bytes = link.topic_bytes // link.frames
-        return Traffic(
+        pipeline = self._pipeline
+        is_prompt = pipeline.offload.is_learnt and node == pipeline.offload.node
+        return steady_traffic(
             frames,
-            publish_bytes(topic_bytes, payload_bytes / frames),
-            receipts,
-            publish_bytes(topic_bytes + len(RECEIPTS), receipt_bytes(frames / receipts)),
-            pings,
+            payload_bytes,
+            link.ticks * pipeline.hop_ns / 1e9,
+            hop_s=pipeline.hop_ns / 1e9,
+            keepalive_s=pipeline.keepalive_s,
+            on_change=on_change,
+            receipts_s=pipeline.receipts_ns / 1e9 if is_prompt else None,
+            tick=link.tick,
+            topic_bytes=link.topic_bytes // link.frames,
         )
 
 
