@@ -9,6 +9,8 @@ from thinwire.cli.console import PATH, option, result, table, thinwire_command
 from thinwire.cli.network_options import network_choices, network_options
 from thinwire.operators.errors import UserError
 
+_DEAD_SHOWN = 3
+
 
 @thinwire_command
 @click.argument("pipeline", type=PATH)
@@ -74,10 +76,13 @@ def describe_training(report: dict[str, Any]) -> str:
         )
     if report["unused"]:
         lines.append(f"The model needs nothing from {', '.join(report['unused'])}.")
+    dead = scores.get("dead_channels", {})
+    costliest = sorted(dead, key=dead.get, reverse=metric == "rmse")
     results = [
         ("test", show(scores["test"])),
         (f"test, guessing {baseline['name']}", show(baseline["test"])),
         *((f"test, {device} silent", show(value)) for device, value in scores["silent"].items()),
+        *((f"test, {channel} dead", show(dead[channel])) for channel in costliest[:_DEAD_SHOWN]),
         ("validation", show(scores["validation"])),
     ]
     lines += ["", table(("rows", "RMSE" if metric == "rmse" else metric), results)]

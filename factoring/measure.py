@@ -29,7 +29,6 @@
                  `changed_predictions`, their `largest_change`, and `rows_skipped`
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -116,19 +115,20 @@ def with_past(bundle: Bundle, table: FeatureTable, rows: Ints) -> tuple[FeatureT
     return table.take(needed), needed.searchsorted(rows)
 
 
-def predictor(
-    bundle: Bundle, table: FeatureTable, rows: Ints
-) -> Callable[[str | None], NDArray[Any]]:
-    """Encode some rows, and return what predicts them with a given device silent, or none."""
-    needed = _past(bundle, rows)
-    sent, chosen = Sent(bundle, table, needed), needed.searchsorted(rows)
+class Predictor:
+    """Encodes some rows once, and predicts them with one device or channel lacking, or none."""
 
-    def predict(silent: str | None) -> NDArray[Any]:
-        sites, ticks = table.site_index[needed], table.ticks[needed]
-        stacked = bundle.with_history(sent.stacked(silent), sites, ticks)
-        return bundle.predict(stacked[:, chosen], ticks[chosen]).prediction
+    def __init__(self, bundle: Bundle, table: FeatureTable, rows: Ints) -> None:
+        needed = _past(bundle, rows)
+        self._bundle, self._sent = bundle, Sent(bundle, table, needed)
+        self._sites, self._ticks = table.site_index[needed], table.ticks[needed]
+        self._chosen = needed.searchsorted(rows)
 
-    return predict
+    def __call__(self, device: str | None, channel: str | None = None) -> NDArray[Any]:
+        sent, bundle, chosen = self._sent, self._bundle, self._chosen
+        stacked = sent.lacking(device, channel) if device and channel else sent.stacked(device)
+        stacked = bundle.with_history(stacked, self._sites, self._ticks)
+        return bundle.predict(stacked[:, chosen], self._ticks[chosen]).prediction
 
 
 def _past(bundle: Bundle, rows: Ints) -> Ints:
@@ -221,7 +221,7 @@ def _entropies(partials: Partials, bounds: Ints) -> Any:
 def _silence(bundle: Bundle, table: FeatureTable) -> dict[str, Any]:
     most = min(max(_SILENT_PREDICTIONS // len(bundle.devices), 200), _MAX_SILENT_ROWS)
     rows, output = spread(len(table), most), bundle.cloud.output
-    predict = predictor(bundle, table, rows)
+    predict = Predictor(bundle, table, rows)
 
     def scored(prediction: NDArray[Any]) -> dict[str, Any] | None:
         if table.target is None:

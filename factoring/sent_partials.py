@@ -24,7 +24,16 @@ class Sent:
 
     def stacked(self, silent: str | None = None) -> Partials:
         """Return what reaches the cloud, if need be with one device silent."""
-        return np.concatenate([self._without(node, silent) for node in self._bundle.inputs])
+        own = None if silent is None else self._bundle.node(silent).own_silence
+        if silent is None or own is None:
+            return np.concatenate([self.by_node[node.name] for node in self._bundle.inputs])
+        own = own.repeat(self._count, axis=1)
+        return np.concatenate([self._with(node, silent, own) for node in self._bundle.inputs])
+
+    def lacking(self, device: str, channel: str) -> Partials:
+        """Return what reaches the cloud when one channel of a device is dead."""
+        own = np.concatenate(list(self._encoded(self._bundle.node(device), channel)), axis=1)
+        return np.concatenate([self._with(node, device, own) for node in self._bundle.inputs])
 
     def _send(self, node: Node) -> Partials:
         own = [np.concatenate(list(self._encoded(node)), axis=1)] if node.part.encoder else []
@@ -34,19 +43,21 @@ class Sent:
         )
         return sent
 
-    def _encoded(self, node: Node) -> Iterator[Partials]:
+    def _encoded(self, node: Node, dead: str | None = None) -> Iterator[Partials]:
         assert node.part.encoder
         columns = [self._table.values[feature.name] for feature in node.part.features]
         step = max(_CHUNK_VALUES // len(columns), 1)
         for start in range(0, max(self._count, 1), step):
             some = slice(start, start + step)
             rows = some if self._rows is None else self._rows[some]
-            yield node.part.encoder.encode(np.stack([column[rows] for column in columns]))
+            values = np.stack([column[rows] for column in columns])
+            values[[feature.channel == dead for feature in node.part.features]] = np.nan
+            yield node.part.encoder.encode(values)
 
-    def _without(self, node: Node, silent: str | None) -> Partials:
-        if silent not in node.devices:
+    def _with(self, node: Node, device: str, partials: Partials) -> Partials:
+        """Return what a node sends when one device's own partials are replaced."""
+        if device not in node.devices:
             return self.by_node[node.name]
-        own = self._own[node.name]
-        if node.name == silent and node.own_silence is not None:
-            own = [node.own_silence.repeat(self._count, axis=1)]
-        return node.merge(np.concatenate(own + [self._without(it, silent) for it in node.inputs]))
+        own = [partials] if node.name == device else self._own[node.name]
+        below = [self._with(it, device, partials) for it in node.inputs]
+        return node.merge(np.concatenate(own + below))

@@ -10,7 +10,7 @@ from thinwire.bundle.bundle import Bundle
 from thinwire.factoring.measure import spread
 from thinwire.factoring.neural.architectures import Architecture
 from thinwire.factoring.neural.compression import member
-from thinwire.factoring.neural.inputs import Inputs, augmented
+from thinwire.factoring.neural.inputs import Inputs, augmented, living
 from thinwire.factoring.neural.jax_layers import JaxLayers, rounded
 from thinwire.factoring.neural.layers import Network, Tensor, Weights
 from thinwire.factoring.neural.loop import Draw, Goal
@@ -69,7 +69,7 @@ class Hierarchy:
         self._first_share = 0 if pipeline.heartbeat_ticks else 1 / pipeline.frame_ticks
 
     def sampler(self, table: FeatureTable) -> Draw:
-        """Prepare to draw batches, in which some devices are silenced."""
+        """Prepare to draw batches, in which some devices and channels are silenced."""
         look_back, count = self.architecture.look_back, len(table)
         stacks, silent = [], np.ones((count + 1, len(self.devices)), bool)
         for group in self.groups:
@@ -79,6 +79,8 @@ class Hierarchy:
                 stack[:-1, i], silent[:-1, self.devices.index(own)] = self.inputs[own.node].rows(
                     table
                 )
+        sensors = [np.stack([self.inputs[it.node].sensors for it in own]) for own in self.groups]
+        dying = self.settings.device_dropout / len(self.devices)
         dates = self.inputs[None].rows(table)[0][:, 0] if None in self.inputs else None
         # The row after the last stands for a tick that nobody reported.
         own_row, nobody = np.arange(count)[None], np.array([[count]])
@@ -89,10 +91,13 @@ class Hierarchy:
             taken = len(rows) * look_back if look_back > 1 else len(rows) + paired
             ticks = history[:, rows].ravel()[:taken]
             values = [stack.take(ticks, axis=0) for stack in stacks]
+            if augment:
+                values = [augmented(own, self.settings, random) for own in values]
+            for own, theirs in zip(values, sensors if dying else (), strict=False):
+                # A channel stays dead for all the ticks of a row.
+                own *= living(theirs, len(rows), dying, random)[np.arange(taken) % len(rows)]
             return {
-                "values": [
-                    augmented(own, self.settings, random) if augment else own for own in values
-                ],
+                "values": values,
                 "silent": silent[ticks] | self._dropped(len(rows), len(history), random)[:taken],
                 "dates": np.zeros((len(rows), 0), np.float32) if dates is None else dates[rows],
             }

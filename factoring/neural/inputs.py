@@ -8,6 +8,7 @@ import numpy as np
 
 from thinwire.factoring.neural.settings import Settings
 from thinwire.factoring.table import FeatureTable
+from thinwire.operators.blocks import Bools, Ints
 from thinwire.operators.models.networks import Scaling, Singles
 
 MAX_CATEGORIES = 64
@@ -24,6 +25,8 @@ class Inputs:
 
     features: tuple[str, ...]
     scaling: Scaling
+    sensors: Ints
+    """For each channel of the network, a number for the sensor's channel that it comes from."""
 
     def rows(self, table: FeatureTable) -> tuple[Singles, np.ndarray]:
         """Return (rows, length, channels) inputs, and whether each row is silent."""
@@ -86,7 +89,9 @@ def _learn(table: FeatureTable, series: Sequence[list[str]]) -> Inputs:
     scaling = Scaling(
         np.array(sources, np.int32), centres, spreads, lows, highs, categories.astype(np.int64)
     )
-    return Inputs(tuple(name for names in series for name in names), scaling)
+    features = tuple(name for names in series for name in names)
+    read = [table.features[features[places[0]]].channel or "" for places in sources]
+    return Inputs(features, scaling, np.unique(read, return_inverse=True)[1])
 
 
 def _robust_moments(values: np.ndarray) -> tuple[float, float, float, float]:
@@ -112,6 +117,17 @@ def augmented(inputs: Singles, settings: Settings, random: np.random.Generator) 
     if settings.noise:
         inputs = inputs + settings.noise * _normal(inputs.shape, random)
     return inputs
+
+
+def living(sensors: Ints, rows: int, share: float, random: np.random.Generator) -> Bools:
+    """Return which (rows, members, 1, channels) inputs are left when some sensors die.
+
+    `sensors` has each member's `Inputs.sensors`. A member loses one in a `share` of the rows.
+    """
+    counts, shape = sensors.max(axis=1) + 1, (rows, len(sensors))
+    dies = (random.random(shape) < share) & (counts > 1)
+    dead = np.where(dies, random.integers(counts, size=shape), -1)
+    return np.asarray(sensors != dead[..., None])[:, :, None]
 
 
 def _stretched(inputs: Singles, most: float, random: np.random.Generator) -> Singles:

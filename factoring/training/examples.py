@@ -10,11 +10,13 @@ from thinwire.bundle.bundle import Bundle
 from thinwire.factoring.split import split_table
 from thinwire.factoring.table import FeatureTable
 from thinwire.factoring.training_task import Task
-from thinwire.operators.blocks import Ints
+from thinwire.operators.blocks import Bools, Ints
 
 MAX_VALUES = 40_000_000
 MAX_ROWS = 400_000
 REPEATED_BELOW_ROWS = 50_000
+CHANNEL_SHARE = 0.2
+"""Of the blanked rows, those that lack one channel, where there are also devices to lack."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,22 +30,37 @@ class Examples:
 def examples(task: Task, table: FeatureTable, *, silence: bool = True) -> Examples:
     """Return a table's rows, evenly thinned if they are very many.
 
-    With `silence`, a device is blanked in every other row. A small table gives each row both
-    ways, so that none of it is lost.
+    With `silence`, a device or one of its channels is blanked in every other row. A small table
+    gives each row both ways, so that none of it is lost.
     """
     answers = task.answers(table)
     rows = _thinned(task, answers, min(MAX_ROWS, max(MAX_VALUES // len(table.values), 1000)))
-    owners = np.array([table.owners[name] or "" for name in table.values])
-    devices = np.unique(owners[owners != ""])
-    silence = silence and len(devices) > 1
-    if silence and len(rows) < REPEATED_BELOW_ROWS:
+    outages, shares = _outages(table) if silence else ([], [])
+    if outages and len(rows) < REPEATED_BELOW_ROWS:
         rows = rows.repeat(2)
     values = task.matrix(table.take(rows))
-    if silence:
-        silent = np.random.default_rng(task.seed).choice(devices, len(rows) // 2)
-        for device in devices:
-            values[np.ix_(2 * np.flatnonzero(silent == device) + 1, owners == device)] = np.nan
+    if outages:
+        drawn = np.random.default_rng(task.seed).choice(len(outages), len(rows) // 2, p=shares)
+        for index, lost in enumerate(outages):
+            values[np.ix_(2 * np.flatnonzero(drawn == index) + 1, lost)] = np.nan
     return Examples(values, answers[rows])
+
+
+def _outages(table: FeatureTable) -> tuple[list[Bools], list[float]]:
+    """Return the features that each dead device or channel takes with it, and its share of rows."""
+    owners = np.array([table.owners[name] or "" for name in table.values])
+    sources = np.array([table.features[name].channel or "" for name in table.values])
+    devices = [owners == device for device in np.unique(owners[owners != ""])]
+    devices = devices if len(devices) > 1 else []
+    # Losing a device's only channel is losing the device.
+    channels = [
+        sources == channel
+        for channel in np.unique(sources[sources != ""])
+        if (sources[owners == owners[sources == channel][0]] != channel).any()
+    ]
+    weights = [(1 - CHANNEL_SHARE) / len(devices) for _ in devices]
+    weights += [CHANNEL_SHARE / len(channels) for _ in channels]
+    return devices + channels, (np.array(weights) / sum(weights)).tolist()
 
 
 def split_trained(task: Task, model: object) -> Bundle:

@@ -8,13 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from thinwire.bundle.bundle import Bundle
-from thinwire.factoring.measure import predictor
+from thinwire.factoring.measure import Predictor
 from thinwire.factoring.table import FeatureTable
 from thinwire.factoring.training_task import Task
-from thinwire.operators.features.spec import Feature
+from thinwire.operators.features.spec import Feature, needed_channels
 
 MAX_SILENT_CELLS = 2_000_000
 """With many devices, each is silenced on an even sample of the test rows."""
+MAX_DEAD_CELLS = 500_000
+"""Likewise for channels."""
 
 
 def predictions(bundle: Bundle, table: FeatureTable, silent: Collection[str] = ()) -> NDArray[Any]:
@@ -36,7 +38,7 @@ def training_report(task: Task, bundle: Bundle) -> dict[str, Any]:
     parts = {"training": task.training, "validation": task.validation, "test": task.test}
     answers = {name: task.answers(table) for name, table in parts.items()}
     every = -(-len(task.test) * len(bundle.devices) // MAX_SILENT_CELLS)
-    predict = predictor(bundle, task.test, np.arange(0, len(task.test), every))
+    predict = Predictor(bundle, task.test, np.arange(0, len(task.test), every))
     predicted = predict(None) if every == 1 else predictions(bundle, task.test)
     sampled = answers["test"][::every]
     return {
@@ -45,12 +47,28 @@ def training_report(task: Task, bundle: Bundle) -> dict[str, Any]:
         "test": score(task, predicted, answers["test"]),
         "baseline": _baseline(task, answers["training"], answers["test"]),
         "silent": {device: score(task, predict(device), sampled) for device in bundle.devices},
+        "dead_channels": _dead_channels(task, bundle, answers["test"]),
         "classes": _by_class(task, answers, predicted),
         "unknown_class_rows": int((answers["test"] < 0).sum()) if task.classes else 0,
         "holdout": task.holdout,
         "rows": {name: len(table) for name, table in parts.items()},
         "left_out": task.left_out,
     }
+
+
+def _dead_channels(task: Task, bundle: Bundle, answers: NDArray[Any]) -> dict[str, float]:
+    """Return the test score without each channel that is not all that its device has."""
+    channels = [
+        (device, channel)
+        for device in bundle.devices
+        if len(needed := needed_channels(bundle.parts[device].features)) > 1
+        for channel in sorted(needed)
+    ]
+    if not channels:
+        return {}
+    every = -(-len(answers) * len(channels) // MAX_DEAD_CELLS)
+    predict = Predictor(bundle, task.test, np.arange(0, len(answers), every))
+    return {it: score(task, predict(device, it), answers[::every]) for device, it in channels}
 
 
 def _baseline(task: Task, known: NDArray[Any], answers: NDArray[Any]) -> dict[str, Any]:

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import polars as pl
@@ -72,6 +73,20 @@ def test_a_number_is_learnt_from_text_and_numbers_with_gaps_and_infinities(model
     scores = train(pipeline("power"), frame, model=model).cloud.report["training"]
     assert scores["metric"] == "rmse"
     assert scores["test"] < scores["baseline"]["test"] / 4
+
+
+@pytest.mark.parametrize("model", ["xgboost", "forest", "tree"])
+def test_a_lone_device_learns_to_do_without_one_channel_and_the_cost_is_reported(model):
+    frame = machine().with_columns(a_level=pl.col("level") * 1.0)
+    alone = pipeline(devices={"a": {"channels": ["a_l*", "b_noise"]}})
+    bundle = train(alone, frame, model=model, test=frame)
+    reported = bundle.cloud.report["training"]["dead_channels"]
+    table = feature_table(alone, frame)
+    assert "a_level" in reported
+    for channel, score in reported.items():
+        dead = replace(table, values=table.values | {channel: np.full(len(table), np.nan)})
+        labels = bundle.cloud.output.labels(predictions(bundle, dead))
+        assert score == (labels == frame["state"].to_numpy()).mean() > 0.98
 
 
 def test_a_few_whole_numbers_are_classes_unless_a_number_is_asked_for():
