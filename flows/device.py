@@ -2,26 +2,31 @@
 
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import bytewax.operators as op
-from bytewax.dataflow import Dataflow
+from bytewax.dataflow import Dataflow, Stream
 from bytewax.inputs import Source
 
 from thinwire.bundle.bundle import BundleLike, load_bundle
 from thinwire.edge.offload.local_sink import SinkLike, open_sink
-from thinwire.edge.offload.pending_answers import open_pending_answers
+from thinwire.edge.offload.pending_answers import PendingAnswers, open_pending_answers
 from thinwire.edge.offload.signals import Hook
 from thinwire.edge.readings.recorder import DEFAULT_RECORD_BYTES, Recorder
 from thinwire.edge.rollout.generations import Generations
 from thinwire.edge.uplink.outbox import Outbox
 from thinwire.flows.device_steps.arrivals import ArrivalSource
+from thinwire.flows.device_steps.batch import Batch, Step
+from thinwire.flows.device_steps.commit import Commit
+from thinwire.flows.device_steps.compute import close_ticks, compute_features, encode, parse
 from thinwire.flows.device_steps.inputs import LOCAL_PREFIX, open_input, state_name
-from thinwire.flows.device_steps.job import EdgeJob, connect
+from thinwire.flows.device_steps.links import Links, connect, receive, send
+from thinwire.flows.device_steps.merge import merge, pack
 from thinwire.runtime.counters import Counters
 from thinwire.runtime.lifecycle import STATE_FOLDER, read_clocks, run_flow
 from thinwire.runtime.monitor import monitor
@@ -33,16 +38,47 @@ from thinwire.transport.mqtt.connection import MqttBroker
 log = logging.getLogger(__name__)
 
 
-def device_flow(job: EdgeJob, source: Source[Any] | None, stopped: Callable[[], bool]) -> Dataflow:
-    """The steps of a device or gateway. Its outbox is its recovery, so Bytewax's is not used."""
-    flow = Dataflow("device")
-    arriving = ArrivalSource(
-        source, job.positions, job.has_room, lambda: stopped() or job.is_done()
-    )
-    arrivals = op.input("readings", flow, arriving)
-    frames = op.map("frames", arrivals, job.make_frames)
-    op.output("uplink", frames, CallSink(job.send))
-    return flow
+def frame_steps(generations: Generations, recorder: Recorder | None = None) -> dict[str, Step]:
+    """The steps from a source's items to frames, which are the same on a device and in a replay."""
+    return {
+        "parse": partial(parse, generations, recorder),
+        "ticks": partial(close_ticks, generations),
+        "features": compute_features,
+        "encode": encode,
+        "merge": partial(merge, generations),
+        "pack": pack,
+    }
+
+
+def device_steps(
+    generations: Generations,
+    commit: Commit,
+    links: Links,
+    recorder: Recorder | None = None,
+    answers: PendingAnswers | None = None,
+) -> dict[str, Step]:
+    """The steps of a device or gateway. They need no Bytewax, and no clock but the batch's."""
+    return {
+        "receive": partial(receive, links, generations, answers),
+        **frame_steps(generations, recorder),
+        "commit": commit,
+        "send": partial(send, links, commit.has_worked),
+    }
+
+
+def device_flow(flow: Dataflow, arrivals: ArrivalSource, steps: dict[str, Step]) -> Stream[Batch]:
+    """Pass each batch through `steps`. The outbox is their recovery, so Bytewax's is not used."""
+    batches = op.input("readings", flow, arrivals)
+    for name, step in steps.items():
+        batches = op.flat_map_batch(name, batches, partial(_apply, step, name == [*steps][-1]))
+    return batches
+
+
+def _apply(step: Step, is_last: bool, batches: list[Batch]) -> list[Batch]:
+    for batch in batches:
+        step(batch)
+        batch.passed = is_last
+    return batches
 
 
 def run_edge(
@@ -90,16 +126,30 @@ def run_edge(
             )
             stack.callback(recorder.close)
         sink = stack.enter_context(open_sink(answers, LOCAL_PREFIX))
-        answer_handler = open_pending_answers(
+        pending = open_pending_answers(
             pipeline, nodes, sink, signals, store, counters, takes_rollouts=bool(trust)
         )
-        now = read_clocks()
         generations = Generations(
-            bundle, sites, nodes, store, counters, make_parser, now, recorder, answer_handler
+            bundle, sites, nodes, store, counters, make_parser, read_clocks(), pending
         )
-        job = connect(generations, store, outbox, (broker, local), trust, counters, stack)
+        commit = Commit(generations, store, outbox, recorder, pending)
+        links = connect(generations, outbox, (broker, local), trust, stack)
+        if pending:
+            pending.watch(links.uplink)
+
+        def is_last(batch: Batch) -> bool:
+            is_waiting = outbox.frames or (pending and pending.is_waiting)
+            return stop.is_set() or (batch.drained and not is_waiting)
 
         log.info("state is in %s, with %d frames in the outbox", folder, outbox.frames)
-        run_flow(device_flow(job, readings, stop.is_set))
-        job.save()
+        flow = Dataflow("device")
+        arrivals = ArrivalSource(
+            readings, commit.positions, is_last, has_room=commit.has_room, has_mail=links.has_mail
+        )
+        steps = device_steps(generations, commit, links, recorder, pending)
+        op.output(
+            "alive", device_flow(flow, arrivals, steps), CallSink(lambda _: counters.note_step())
+        )
+        run_flow(flow)
+        commit.save()
     return counters.summary()

@@ -13,7 +13,8 @@ from thinwire.bundle.bundle import BundleLike, load_bundle
 from thinwire.edge.nodes.node_set import Recorded
 from thinwire.edge.readings.parser import Reading
 from thinwire.edge.readings.preview import Preview
-from thinwire.flows.device_steps.arrivals import Arrivals, ArrivalSource
+from thinwire.flows.device_steps.arrivals import ArrivalSource
+from thinwire.flows.device_steps.batch import Batch
 from thinwire.flows.device_steps.inputs import ANY_SITE, SourceLike, open_input
 from thinwire.operators.errors import BadData
 from thinwire.operators.features.spec import needed_channels
@@ -39,15 +40,14 @@ def dry_run(
     parts = [bundle.node(name).part for name in nodes]
     channels = [channel for part in parts for channel in part.channels]
     preview = Preview(channels, {it for part in parts for it in needed_channels(part.features)})
-    ended = threading.Event()
     with open_input(bundle, sites or ANY_SITE, nodes, source, mapping, np.inf) as (
         readings,
         make_parser,
     ):
         parser = make_parser(channels)
 
-        def look(arrivals: Arrivals) -> None:
-            for item in arrivals.items:
+        def look(batch: Batch) -> None:
+            for item in batch.items:
                 if isinstance(item, Recorded):
                     block = item.readings
                     for time_ns, row in zip(block.times_ns.tolist(), block.values.T, strict=True):
@@ -64,13 +64,10 @@ def dry_run(
                     parser.set_aside[error.cause] += 1
                     parser.examples.setdefault(error.cause, str(error))
                     show(f"set aside ({error.cause}): {error}")
-            if arrivals.ended:
-                ended.set()
+            batch.passed = True
 
         flow = Dataflow("dry_run")
-        arriving = ArrivalSource(
-            readings, {}, lambda: True, lambda: stop.is_set() or ended.is_set()
-        )
+        arriving = ArrivalSource(readings, {}, lambda batch: stop.is_set() or batch.ended)
         op.output("look", op.input("readings", flow, arriving), CallSink(look))
         run_flow(flow)
     return preview.summary(parser)

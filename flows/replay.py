@@ -1,10 +1,11 @@
 """Replay: the device flow and the cloud flow in one process, over recorded data."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from os import PathLike
 from typing import Any
 
@@ -12,29 +13,37 @@ import bytewax.operators as op
 import polars as pl
 from bytewax.dataflow import Dataflow, Stream
 
-from thinwire.bundle.bundle import Bundle, BundleLike, load_bundle
-from thinwire.edge.nodes.node_set import Frames, NodeSet, Recorded
+from thinwire.bundle.bundle import BundleLike, load_bundle
+from thinwire.edge.nodes.node_set import Frames
+from thinwire.edge.readings.parser import Parser
+from thinwire.edge.rollout.generations import Generations
 from thinwire.flows.cloud import predictions_from
 from thinwire.flows.cloud_steps.catalogue import Catalogue
 from thinwire.flows.cloud_steps.drift_watch import judge_links
 from thinwire.flows.cloud_steps.predict import ROWS_A_TABLE, Predictions
 from thinwire.flows.cloud_steps.shard import Shard
+from thinwire.flows.device import device_flow, frame_steps
+from thinwire.flows.device_steps.arrivals import ArrivalSource
+from thinwire.flows.device_steps.batch import Batch
 from thinwire.flows.replay_steps.link_bytes import Links
 from thinwire.flows.replay_steps.link_trace import TracedAnswers
 from thinwire.flows.replay_steps.results import ReplayResults
 from thinwire.flows.replay_steps.source import RecordingSource, channels_in
 from thinwire.operators.blocks import Readings
 from thinwire.operators.errors import UserError
+from thinwire.operators.features.live_order import Now
 from thinwire.operators.offload.costs import Trace
 from thinwire.recordings.recording import RecordingsLike, open_recording
 from thinwire.recordings.writer import TableWriter, with_times
 from thinwire.runtime.counters import Counters
-from thinwire.runtime.lifecycle import read_clocks, run_flow
+from thinwire.runtime.lifecycle import run_flow
 from thinwire.runtime.sinks import CallSink
 from thinwire.runtime.store import Store
 from thinwire.transport.kafka.records import DeadLetter, Delivery
 
 Progress = Callable[[int, int], None]
+_NOW = Now(0, 0)
+"""Time stands still, so that no gateway gives up on a child because the machine is slow."""
 
 
 @dataclass(frozen=True)
@@ -90,12 +99,27 @@ def replay(
                 refusals.append(error)
 
         store = stack.enter_context(closing(Store()))
-        devices = _Devices(
-            bundle, store, links, answer_handler, counters, progress and (progress, recording.rows)
+        nodes, parser = list(pipeline.devices), partial(Parser, recording=pipeline.recording)
+        generations = Generations(
+            bundle, (), nodes, store, counters, parser, _NOW, answer_handler, compiled=True
         )
-        flow = Dataflow("replay")
-        recorded = op.input("readings", flow, RecordingSource("replay", blocks, pipeline, speed))
-        frames = op.flat_map("frames", recorded, devices.frames)
+
+        def commit(batch: Batch) -> None:
+            with store.transaction():
+                generations.save()
+            generations.saved()
+
+        def measure(batch: Batch) -> None:
+            for frames in batch.internal + batch.frames:
+                links.count(frames)
+            if progress and batch.items:
+                progress(counters.counts["readings"], recording.rows)
+
+        source = RecordingSource("replay", blocks, pipeline, speed)
+        arrivals = ArrivalSource(source, {}, lambda batch: batch.drained, clocks=lambda: _NOW)
+        steps = frame_steps(generations) | {"commit": commit, "measure": measure}
+        batches = device_flow(Dataflow("replay"), arrivals, steps)
+        frames = op.flat_map("send", batches, lambda batch: batch.frames)
         if mqtt is None or kafka is None:
             delivered: Stream[Any] = op.map("deliver", frames, _delivery)
         else:
@@ -133,48 +157,6 @@ def recompute(
         frames, results.times_ns = stored_frames(bundle, kafka, since, until, links, counters)
         predict_finite(frames, bundle_log, results, counters)
         return _conclude(results, writer, links, counters, began_s)
-
-
-class _Devices:
-    """Every node of every site."""
-
-    def __init__(
-        self,
-        bundle: Bundle,
-        store: Store,
-        links: Links,
-        answer_handler: TracedAnswers,
-        counters: Counters,
-        progress: tuple[Progress, int] | None,
-    ) -> None:
-        nodes = list(bundle.pipeline.devices)
-        self._node_set = NodeSet(
-            bundle, nodes, store, counters, compiled=True, answer_handler=answer_handler
-        )
-        self._store = store
-        self._links = links
-        self._counters = counters
-        self._progress = progress
-
-    def frames(self, recorded: Recorded) -> Iterator[Frames]:
-        """Yield the frames that leave for the cloud."""
-        node_set = self._node_set
-        node_set.read(recorded, read_clocks())
-        yield from self._take()
-        while recorded.last and node_set.finish_joins():
-            yield from self._take()
-        self._counters.counts["rows"] += len(recorded.readings.times_ns)
-        if self._progress:
-            self._progress[0](self._counters.counts["rows"], self._progress[1])
-
-    def _take(self) -> Iterator[Frames]:
-        for frames in self._node_set.take():
-            self._links.count(frames)
-            if self._node_set.leaves(frames):
-                yield frames
-        with self._store.transaction():
-            self._node_set.save()
-        self._node_set.saved()
 
 
 def _delivery(frames: Frames) -> Delivery:
@@ -222,6 +204,6 @@ def _conclude(
     return Replay(
         predictions,
         summary
-        | {"rows": counters.counts["rows"], **readings, "set_aside": counters.by_cause()}
+        | {"rows": counters.counts["readings"], **readings, "set_aside": counters.by_cause()}
         | {"seconds": seconds, "predictions_per_second": summary["predictions"] / seconds},
     )

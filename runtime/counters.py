@@ -39,6 +39,10 @@ class Counters:
         else:
             self.problems[subject] = description
 
+    def note_step(self) -> None:
+        """Note that the job is not stuck."""
+        self.alive_at = time.monotonic()
+
     def warn(self, subject: str, description: str) -> None:
         """Log at a limited rate for each subject."""
         if self._may_log(subject):

@@ -24,6 +24,9 @@ T = TypeVar("T")
 STATE_FOLDER = Path("thinwire-state")
 EPOCH = timedelta(seconds=1)
 STOP_WITHIN_S = 15.0
+AT_ONCE = datetime(1900, 1, 1, tzinfo=UTC)
+"""The `next_awake` of every source that Bytewax runs. Any other, even None, is a time on the wall
+clock, so a step back of that clock would stop the job for as long."""
 _IDLE = timedelta(milliseconds=5)
 
 log = logging.getLogger(__name__)
@@ -37,8 +40,13 @@ def read_clocks() -> Now:
     return Now(time.time_ns(), time.monotonic_ns())
 
 
+def rest() -> None:
+    """Pause a source that has nothing, and whose `next_awake` is `AT_ONCE`."""
+    time.sleep(_IDLE.total_seconds())
+
+
 def soon() -> datetime:
-    """When an idle source looks again. Much later would hold up every epoch."""
+    """When a source of readings looks again. The device flow times that by the monotonic clock."""
     return datetime.now(UTC) + _IDLE
 
 

@@ -3,7 +3,7 @@
 import pickle
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from itertools import takewhile
 from pathlib import Path
@@ -41,8 +41,15 @@ class Store:
     the disk is full. A write-ahead log commits faster.
     """
 
-    def __init__(self, path: Path | None = None, *, write_ahead: bool = False) -> None:
+    def __init__(
+        self,
+        path: Path | None = None,
+        *,
+        write_ahead: bool = False,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
         self.path = path
+        self._clock = clock
         try:
             if path:
                 path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
@@ -70,13 +77,13 @@ class Store:
             raise UserError(
                 f"{path}: cannot keep state here: {error}. Name another folder with --state."
             ) from error
-        self._made_s: float = time.monotonic() - (self.get("age") or 0.0)
+        self._made_s: float = self._clock() - (self.get("age") or 0.0)
         self._expired_s = self.age_s
 
     @property
     def age_s(self) -> float:
         """For how long jobs have run on this state. No wall clock can move it."""
-        return time.monotonic() - self._made_s
+        return self._clock() - self._made_s
 
     def expire(self, keep_s: float, counters: Counters) -> None:
         """Now and then, inside a transaction, drop joins' entries older than `keep_s`."""

@@ -2,9 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import asdict
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -29,8 +28,29 @@ class Reached(NamedTuple):
     live: bool
 
 
+class Ticks(NamedTuple):
+    """Readings in time order, and the step below which no more will come."""
+
+    readings: Readings | None = None
+    until: int | None = None
+    then: Literal["goes on", "jumps", "ends", "retires"] = "goes on"
+    """A device retires when that of a later bundle has the rest."""
+
+
+class Features(NamedTuple):
+    """Rows that are final, and the tick below which no more will come."""
+
+    rows: list[Rows]
+    settled: int
+    is_last: bool = False
+    """Nothing follows on from these, so no frame waits to be filled."""
+
+
 class Device:
-    """Takes either blocks of a recording, whose times are trusted, or live readings."""
+    """Takes either blocks of a recording, whose times are trusted, or live readings.
+
+    Whatever one stage returns must pass through the later ones before `state` is taken.
+    """
 
     def __init__(
         self, site: str, node: Node, pipeline: Pipeline, answerer: Answerer | None = None
@@ -40,7 +60,7 @@ class Device:
         assert part.encoder is not None
         frame_ticks = min(pipeline.frame_ticks, most_ticks)
         self._part = part
-        self._site = site
+        self.site, self.name = site, node.name
         self._encoder = part.encoder
         self._answerer = answerer
         self._pipeline = pipeline
@@ -70,7 +90,7 @@ class Device:
         self._begins: int | None = None
         """Ticks before this lack readings from before the device began, and are not sent."""
 
-    def read(self, readings: Readings, until: int) -> list[FramedRun]:
+    def read(self, readings: Readings, until: int) -> Ticks:
         """Take a site's recorded rows. `until` is the step below which no more will come."""
         own = self._own(readings)
         if self._unheard:
@@ -81,7 +101,7 @@ class Device:
             for row in np.flatnonzero(said)[-1:]:
                 value = float(own.values[index, row])
                 self._last[index] = value if _is_value(value) else None
-        return self._frame(self._extractor.push(own, until))
+        return Ticks(own, until)
 
     def hear(self, row: Row, now: Now) -> None:
         """Take a live reading."""
@@ -129,26 +149,43 @@ class Device:
         """Whether every tick before `tick` has been framed."""
         return self._extractor.settled >= tick
 
-    def retire(self) -> list[FramedRun]:
-        """Send the ticks that are final. The device of a later bundle has the rest."""
-        return self._framer.flush()
+    def close_due(self, now: Now) -> list[Ticks]:
+        """Close the live ticks whose time has passed."""
+        closed = self._ticks(self._order.release(now))
+        return closed or ([Ticks()] if self._is_overdue(now) else [])
 
-    def advance(self, now: Now) -> list[FramedRun] | None:
-        """Close the live ticks whose time has passed. None means that nothing has changed."""
-        releases = self._order.release(now)
-        framed_runs = self._extract(releases)
-        if releases and (framed_runs or self._news_since_ns is None):
+    def close_all(self, now: Now) -> list[Ticks]:
+        """Close all that is left, because the readings have ended."""
+        return [*self._ticks(self._order.finish(now)), Ticks(then="ends")]
+
+    def features(self, closed: list[Ticks]) -> list[Features]:
+        """Compute the rows that closed ticks have made final."""
+        extractor, features = self._extractor, []
+        for readings, until, then in closed:
+            if until is not None:
+                features.append(Features(list(extractor.push(readings, until)), extractor.settled))
+            if then == "retires":
+                features.append(Features([], extractor.settled, is_last=True))
+            elif then != "goes on":
+                rest = list(extractor.jump() if then == "jumps" else extractor.flush())
+                features.append(Features(rest, extractor.settled, is_last=True))
+        return features
+
+    def encode(self, features: list[Features], now: Now) -> list[FramedRun]:
+        """Turn rows into partials, and return those that are due to be sent."""
+        framed_runs: list[FramedRun] = []
+        for chunks, settled, is_last in features:
+            for rows in chunks:
+                framed_runs += self._encode(rows)
+            framed_runs += self._framer.settle(settled)
+            framed_runs += self._framer.flush() if is_last else []
+        is_heard = self._order.next_tick is not None
+        if is_heard and (framed_runs or self._news_since_ns is None):
             self._news_since_ns = now.monotonic_ns if self._framer.has_news else None
-        since_ns = self._news_since_ns
-        if since_ns is not None and now.monotonic_ns - since_ns > self._longest_hold_ns:
+        if self._is_overdue(now):
             self._news_since_ns = None
-            return framed_runs + self._framer.release()
-        return framed_runs if releases else None
-
-    def finish(self, now: Now) -> list[FramedRun]:
-        """Send all that is left, because the readings have ended."""
-        framed_runs = self._extract(self._order.finish(now))
-        return framed_runs + self._frame(self._extractor.flush()) + self._framer.flush()
+            framed_runs += self._framer.release()
+        return framed_runs
 
     def never_arrived(self, now: Now | None) -> list[str]:
         """The channels that the model needs and that are overdue, or for None not yet seen."""
@@ -184,10 +221,11 @@ class Device:
         self._news_since_ns = now.monotonic_ns if state["live"] else None
         self.take_counts()
 
-    @property
-    def _longest_hold_ns(self) -> int:
-        """A frame whose last ticks never come is sent as it is after this long."""
-        return self._pipeline.max_delay_ns + self._pipeline.lateness_ns
+    def _is_overdue(self, now: Now) -> bool:
+        """Whether a frame has waited so long for its last ticks that it is sent as it is."""
+        since_ns, pipeline = self._news_since_ns, self._pipeline
+        longest_ns = pipeline.max_delay_ns + pipeline.lateness_ns
+        return since_ns is not None and now.monotonic_ns - since_ns > longest_ns
 
     def _own(self, readings: Readings) -> Readings:
         """Pick the device's channels. One that the model does not need may be lacking."""
@@ -196,7 +234,7 @@ class Device:
         rows = slice(first, first + len(names))
         if given[rows] == names:
             gone = None if readings.gone is None else readings.gone[rows]
-            return Readings(self._site, readings.times_ns, names, readings.values[rows], gone)
+            return Readings(self.site, readings.times_ns, names, readings.values[rows], gone)
         values = np.full((len(names), len(readings.times_ns)), np.nan)
         gone = None if readings.gone is None else np.zeros(values.shape, bool)
         for row, name in enumerate(names):
@@ -204,17 +242,13 @@ class Device:
                 values[row] = readings.values[given.index(name)]
                 if gone is not None and readings.gone is not None:
                     gone[row] = readings.gone[given.index(name)]
-        return Readings(self._site, readings.times_ns, names, values, gone)
+        return Readings(self.site, readings.times_ns, names, values, gone)
 
-    def _extract(self, releases: list[Release]) -> list[FramedRun]:
-        framed_runs = []
-        for rows, until, then_jumps in releases:
-            framed_runs += self._frame(
-                self._extractor.push(self._block(rows) if rows else None, until)
-            )
-            if then_jumps:
-                framed_runs += self._frame(self._extractor.jump()) + self._framer.flush()
-        return framed_runs
+    def _ticks(self, releases: list[Release]) -> list[Ticks]:
+        return [
+            Ticks(self._block(rows) if rows else None, until, "jumps" if then_jumps else "goes on")
+            for rows, until, then_jumps in releases
+        ]
 
     def _block(self, rows: list[Row]) -> Readings:
         indices = range(len(self._names))
@@ -223,23 +257,21 @@ class Device:
         if any(None in line for line in cells):
             gone = np.array([[cell is None for cell in line] for line in cells])
         times_ns = np.array([row.time_ns for row in rows], np.int64)
-        return Readings(self._site, times_ns, self._names, np.array(cells, np.float64), gone)
+        return Readings(self.site, times_ns, self._names, np.array(cells, np.float64), gone)
 
-    def _frame(self, chunks: Iterable[Rows]) -> list[FramedRun]:
-        framed_runs = []
-        for rows in chunks:
-            ticks, values, present = rows.ticks, rows.values, rows.present
-            if self._begins is not None:
-                kept = ticks >= self._begins
-                ticks, values, present = ticks[kept], values[:, kept], present[kept]
-                self._begins = None if len(ticks) else self._begins
-            if len(ticks) and self._answerer:
-                codes, asked = self._answerer.answer_rows(self._site, Rows(ticks, values, present))
-                framed_runs += self._framer.push(codes.ticks, codes.values, codes.present)
-                framed_runs += self._framer.release() if asked else []
-            elif len(ticks):
-                framed_runs += self._framer.push(ticks, self._encoder.encode(values), present)
-        return framed_runs + self._framer.settle(self._extractor.settled)
+    def _encode(self, rows: Rows) -> list[FramedRun]:
+        ticks, values, present = rows.ticks, rows.values, rows.present
+        if self._begins is not None:
+            kept = ticks >= self._begins
+            ticks, values, present = ticks[kept], values[:, kept], present[kept]
+            self._begins = None if len(ticks) else self._begins
+        if not len(ticks):
+            return []
+        if self._answerer:
+            codes, asked = self._answerer.answer_rows(self.site, Rows(ticks, values, present))
+            framed_runs = self._framer.push(codes.ticks, codes.values, codes.present)
+            return framed_runs + (self._framer.release() if asked else [])
+        return self._framer.push(ticks, self._encoder.encode(values), present)
 
 
 def _is_value(value: float | None) -> bool:

@@ -11,11 +11,9 @@ from typing import Any, NamedTuple
 
 from thinwire.bundle.bundle import Bundle, parse_bundle
 from thinwire.edge.nodes.device import Reached
-from thinwire.edge.nodes.node_set import Frames, NodeSet, Recorded
-from thinwire.edge.offload.pending_answers import PendingAnswers
+from thinwire.edge.nodes.node_set import Frames, NodeSet
+from thinwire.edge.offload.answerer import AnswerHandler
 from thinwire.edge.readings.parser import Parser
-from thinwire.edge.readings.receive import hear
-from thinwire.edge.readings.recorder import Recorder
 from thinwire.operators.features.channels import Channel
 from thinwire.operators.features.live_order import Now
 from thinwire.operators.features.ticks import to_ticks
@@ -41,7 +39,7 @@ class Delivered(NamedTuple):
 
 
 class Generations:
-    """Passes readings and frames to the node sets of the generations that they concern."""
+    """Which bundles a process runs at each site. With no `sites`, it runs `base` at any."""
 
     def __init__(
         self,
@@ -52,15 +50,18 @@ class Generations:
         counters: Counters,
         make_parser: Callable[[Sequence[Channel]], Parser],
         now: Now,
-        recorder: Recorder | None = None,
-        answer_handler: PendingAnswers | None = None,
+        answer_handler: AnswerHandler | None = None,
+        *,
+        compiled: bool = False,
     ) -> None:
         self.base = base
-        self.recorder = recorder
-        self.answer_handler = answer_handler
+        self._answer_handler = answer_handler
+        self._compiled = compiled
         self.nodes = nodes
+        children = {it for node in nodes for it in base.pipeline.children(node)}
+        self.has_outside_children = bool(children - set(nodes))
         self._store = store
-        self._counters = counters
+        self.counters = counters
         self._make_parser = make_parser
         self.live: dict[str, dict[int, int]] = {
             site: store.get(f"generations/{site}") or {0: ALWAYS} for site in sites
@@ -68,17 +69,20 @@ class Generations:
         """For each site, its generations and the first tick from which each is right."""
         self._node_sets: dict[int, NodeSet] = {}
         self._parsers: dict[int, Parser] = {}
-        self._channels: dict[int, Sequence[Channel]] = {}
         self._delivered: dict[int, Delivered] = {}
         self._reached: dict[str, Reached] = {}
         self._steps: dict[str, int] = {}
         self._unsaved: dict[str, Any] = {}
         self._restarted = bool(store.names("device/"))
-        self._unheeded = Counters(quiet=True)
         for site, generations in self.live.items():
             for generation in generations:
                 self._node_set(generation).wake([site], now)
         self._note_running()
+
+    @property
+    def node_sets(self) -> Iterable[NodeSet]:
+        """Those that run, and those that only merge late frames."""
+        return self._node_sets.values()
 
     @property
     def changed(self) -> bool:
@@ -93,56 +97,49 @@ class Generations:
             self._delivered[generation] = Delivered(*it)
         return self._delivered.get(generation)
 
-    def set_time(self, unix_s: float | None) -> None:
-        """Note the time by the clock of the far end, which shows when one here is ahead."""
-        for node_set in self._node_sets.values():
-            node_set.unix_s = unix_s
+    def running(self) -> list[NodeSet]:
+        """Return the node sets that take readings at any site, the newest first."""
+        return [self._node_set(generation) for generation in self._running]
 
-    def take_in(self, item: Any, now: Now) -> None:
-        """Take one item from the source of readings."""
-        if isinstance(item, Recorded):
-            site = item.readings.site
-            self._counters.counts["readings"] += len(item.readings.times_ns)
-            self._reached[site] = Reached(item.until, live=False)
-            for generation in self.live[site]:
-                self._node_sets[generation].read(item, now)
-            if self.recorder:
-                self.recorder.read(item.readings, item.coded_by or self._channels[self._running[0]])
-            return
-        # Each bundle numbers its categories in its own way, so each has its own parser.
-        counters, step_ns = self._counters, self.base.pipeline.step_ns
-        for generation in self._running:
-            parser, node_set = self._parsers[generation], self._node_sets[generation]
-            for site, time_ns, values, arrived in hear(item, parser, self.live, now, counters):
-                # The lower of two stamps, since the device has not yet judged either.
-                step = to_ticks(time_ns, step_ns) + 1
-                self._reached[site] = Reached(min(self._steps.get(site, step), step), live=True)
-                self._steps[site] = step
-                if generation in self.live[site]:
-                    node_set.hear(site, time_ns, values, arrived)
-                if self.recorder and generation == self._running[0]:
-                    self.recorder.hear(site, time_ns, values, self._channels[generation])
-            counters = self._unheeded
+    def runs(self, site: str, node_set: NodeSet) -> bool:
+        """Whether a site's readings go to `node_set`."""
+        return not self.live or node_set.generation in self.live[site]
 
-    def receive(self, frames: Frames) -> list[bytes]:
-        """Take a child's frames, and return those that it need not send again."""
+    def parser(self, node_set: NodeSet) -> Parser:
+        if node_set.generation not in self._parsers:
+            self._parsers[node_set.generation] = self._make_parser(node_set.channels)
+        return self._parsers[node_set.generation]
+
+    def note_recorded(self, site: str, until: int) -> None:
+        """Note how far a site's recording has come, which is where a new generation would begin."""
+        self._reached[site] = Reached(until, live=False)
+
+    def note_heard(self, site: str, time_ns: int, node_set: NodeSet) -> None:
+        """The same for a live reading."""
+        if node_set.generation == max(self.live[site]):
+            # The lower of two stamps, since the device has not yet judged either.
+            step = to_ticks(time_ns, self.base.pipeline.step_ns) + 1
+            self._reached[site] = Reached(min(self._steps.get(site, step), step), live=True)
+            self._steps[site] = step
+
+    def assign(self, frames: Frames) -> list[tuple[NodeSet, Frames]]:
+        """Find the node sets for a child's frames. It must send the others again."""
         by_generation: dict[int, list[bytes]] = {}
         passed_on = self.base.pipeline.heartbeat_ticks
         for payload in frames.payloads:
             generation = 0 if passed_on else generation_of(payload)[0]
             by_generation.setdefault(generation, []).append(payload)
-        kept = []
+        assigned = []
         for generation, payloads in by_generation.items():
             if generation > max(self.live[frames.site]):
                 source = f"{frames.site}/{frames.node}"
                 detail = f"this gateway has yet to take up generation {generation}, so they wait"
-                self._counters.set_aside("generation", source, detail, len(payloads))
+                self.counters.set_aside("generation", source, detail, len(payloads))
                 continue
             # The first node set finds those of a generation that this node never had undecodable.
             node_set = self._node_set(generation if self.delivered(generation) else 0)
-            node_set.receive(frames._replace(payloads=payloads))
-            kept += payloads
-        return kept
+            assigned.append((node_set, frames._replace(payloads=payloads)))
+        return assigned
 
     def can_adopt(self, site: str) -> bool:
         """After a restart, how far a site's readings have come shows only with the next one."""
@@ -156,7 +153,7 @@ class Generations:
             if (node := bundle.node(name)).devices:
                 node.frames.unpack([])
         with closing(Store()) as scratch:
-            NodeSet(bundle, self.nodes, scratch, self._unheeded)
+            NodeSet(bundle, self.nodes, scratch, Counters(quiet=True))
 
     def adopt(self, site: str, generation: int, delivered: Delivered, now: Now) -> None:
         """Run a new generation at a site, beside those that it has."""
@@ -182,29 +179,6 @@ class Generations:
         for earlier in [it for it in self.live[site] if it < generation]:
             self._leave(site, earlier, tick)
 
-    def advance(self, now: Now) -> None:
-        for node_set in self._node_sets.values():
-            node_set.advance(now)
-        if self.recorder:
-            self.recorder.advance(now.monotonic_ns)
-
-    def finish_readings(self, now: Now) -> None:
-        for node_set in self._node_sets.values():
-            node_set.finish_readings(now)
-
-    def finish_joins(self) -> bool:
-        return any(node_set.finish_joins() for node_set in self._node_sets.values())
-
-    def take(self) -> list[Frames]:
-        """Return the frames that are to leave the process."""
-        node_sets = self._node_sets.values()
-        return [
-            frames
-            for node_set in node_sets
-            for frames in node_set.take()
-            if node_set.leaves(frames)
-        ]
-
     def save(self) -> None:
         """As `NodeSet.save`."""
         for node_set in self._node_sets.values():
@@ -223,7 +197,8 @@ class Generations:
         # Only a gateway has any use for a generation that it has left, and for few of them.
         left = sorted(self._node_sets.keys() - set(self._running), reverse=True)
         for generation in left[MOST_AT_ONCE:]:
-            del self._node_sets[generation], self._parsers[generation]
+            del self._node_sets[generation]
+            self._parsers.pop(generation, None)
 
     def _leave(self, site: str, generation: int, tick: int) -> None:
         if self._node_sets[generation].retire(site, tick):
@@ -233,21 +208,23 @@ class Generations:
             log.info("%s: left generation %d", site, generation)
 
     def _note_running(self) -> None:
-        self._running = sorted({it for live in self.live.values() for it in live}, reverse=True)
-        self._counters.levels["generation"] = self._running[0]
+        running = {it for live in self.live.values() for it in live} or {0}
+        self._running = sorted(running, reverse=True)
+        self.counters.levels["generation"] = self._running[0]
 
     def _node_set(self, generation: int) -> NodeSet:
         if generation not in self._node_sets:
             delivered = self.delivered(generation)
             bundle = assembled(delivered.shares) if delivered else self.base
-            own = bundle, self.nodes, self._store, self._counters
-            node_set = NodeSet(*own, generation=generation, answer_handler=self.answer_handler)
-            channels = [it for name in self.nodes for it in bundle.parts[name].channels]
-            self._node_sets[generation], self._parsers[generation] = (
-                node_set,
-                self._make_parser(channels),
+            self._node_sets[generation] = NodeSet(
+                bundle,
+                self.nodes,
+                self._store,
+                self.counters,
+                compiled=self._compiled,
+                generation=generation,
+                answer_handler=self._answer_handler,
             )
-            self._channels[generation] = channels
         return self._node_sets[generation]
 
 

@@ -66,9 +66,9 @@ class Children:
         self.connection.close()
 
     @property
-    def has_unsafe(self) -> bool:
-        """Whether frames have been taken since `safe`."""
-        return bool(self._unsafe)
+    def has_mail(self) -> bool:
+        """Whether frames wait for `pass_to`."""
+        return bool(self._waiting)
 
     def pass_to(self, receive: Callable[[Frames], list[bytes]]) -> None:
         """Hand over the frames that have arrived. `receive` returns those that it has kept."""

@@ -90,6 +90,11 @@ class Uplink:
     def close(self) -> None:
         self.connection.close()
 
+    @property
+    def has_mail(self) -> bool:
+        """Whether anything has arrived that is not yet taken in."""
+        return bool(self._receipts or self.inbox)
+
     def unix_time(self, now_s: float) -> float | None:
         """The time by the far end's clock at monotonic `now_s`, once a receipt has told it."""
         return None if self._clock_offset_s is None else now_s + self._clock_offset_s

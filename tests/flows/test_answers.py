@@ -16,9 +16,10 @@ from tests.answering import LONE, STAR, TINY, never, pipeline
 from tests.factoring.neural.tiny import quick_compilation  # noqa: F401
 from tests.fleet import Feed, Link, assert_same
 from tests.flows.test_jobs import ROWS, SITES, site  # noqa: F401
+from tests.stepping import Nodes
 from tests.waiting import wait_until
 from thinwire.bundle.pipeline import load_pipeline
-from thinwire.edge.nodes.node_set import NodeSet, Recorded
+from thinwire.edge.nodes.node_set import Recorded
 from thinwire.edge.rollout.generations import assembled
 from thinwire.factoring.split import split
 from thinwire.factoring.train import train
@@ -109,19 +110,18 @@ def test_late_children_revise_a_restarted_gateways_answers_in_any_order(name, tm
     assert share.id == bundle.id
 
     def frames_of(nodes, store, *, recorded=None, received=()):
-        node_set = NodeSet(share, nodes, store, Counters())
+        process, items = Nodes(share, SITES[:1], nodes, store, read_clocks()), []
         if recorded is not None:
             times = recorded["time"].dt.epoch("ns").to_numpy()
             values = recorded.select(sensors.channels()).to_numpy().T.copy()
             readings = Readings(SITES[0], times, tuple(sensors.channels()), values)
             until = int(times[-1]) // sensors.STEP_NS + 1
-            node_set.read(Recorded(readings, until, last=True), read_clocks())
-        for frames in received:
-            node_set.receive(frames)
-        node_set.finish_joins()
-        made = node_set.take()
-        with store.transaction():
-            node_set.save()
+            items.append(Recorded(readings, until, last=True))
+        made = process.step(read_clocks(), items, received=received)
+        for node_set in process.generations.node_sets:
+            node_set.finish_joins()
+        made += process.step(read_clocks())
+        process.save()
         return made
 
     with closing(Store()) as first, closing(Store()) as second:

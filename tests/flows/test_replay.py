@@ -11,7 +11,8 @@ from bytewax.testing import TestingSource
 
 from benchmarks import workload
 from tests import sensors
-from thinwire.edge.nodes.node_set import NodeSet, Recorded
+from tests.stepping import Nodes
+from thinwire.edge.nodes.node_set import Recorded
 from thinwire.flows.cloud_steps.catalogue import Catalogue
 from thinwire.flows.replay import predict_finite, replay
 from thinwire.flows.replay_steps.results import ReplayResults
@@ -47,11 +48,11 @@ def test_the_reference_workload_is_exact_and_small_in_process_and_through_broker
 
 def test_shuffled_and_duplicated_frames_give_the_same_predictions():
     bundle = sensors.bundle()
-    node_set = NodeSet(bundle, sensors.DEVICES, Store(), Counters())
+    nodes = Nodes(bundle, (), sensors.DEVICES, Store(), read_clocks())
     recording = open_recording(ROWS, bundle.pipeline.recording)
-    for block in recording.blocks(channels_in(recording, bundle.parts.values())):
-        node_set.read(Recorded(block, 0, last=True), read_clocks())
-    frames = [Delivery(it.site, [(it.node, p)]) for it in node_set.take() for p in it.payloads] * 2
+    blocks = recording.blocks(channels_in(recording, bundle.parts.values()))
+    sent = nodes.step(read_clocks(), [Recorded(block, 0, last=True) for block in blocks])
+    frames = [Delivery(it.site, [(it.node, p)]) for it in sent for p in it.payloads] * 2
     random.Random(0).shuffle(frames)
     with ReplayResults(bundle) as results:
         stream = op.input("frames", Dataflow("shuffled"), TestingSource(frames, 7))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests import sensors
-from thinwire.edge.nodes.node_set import NodeSet
+from tests.stepping import Nodes
 from thinwire.operators.features.live_order import Now
 from thinwire.runtime.counters import Counters
 from thinwire.runtime.store import Store
@@ -35,8 +35,7 @@ class Live:
             self.close()
         self.store, self._booted = Store(self._path), self.time - 1
         self.store.db.execute("PRAGMA synchronous = OFF")
-        self.node_set = NodeSet(self.bundle, ["a"], self.store, self.counters)
-        self.node_set.wake(["s"], self.now)
+        self.nodes = Nodes(self.bundle, ["s"], ["a"], self.store, self.now, self.counters)
 
     @property
     def now(self):
@@ -45,19 +44,16 @@ class Live:
     def read(self, count=1, *, stamp_off=0, period=1, value=1.0, channels=CHANNELS):
         for _ in range(count):
             time_ns = self.now.wall_ns + round(stamp_off * 1e9)
-            self.node_set.hear("s", time_ns, dict.fromkeys(channels, value), self.now)
+            self.nodes.hear("s", time_ns, dict.fromkeys(channels, value), self.now)
             self.wait(period, period)
 
     def wait(self, seconds, step=1):
         for _ in range(round(seconds / step) if step else 1):
             self.time += step
-            self.node_set.advance(self.now)
-            frames = [it for some in self.node_set.take() for it in some.payloads if it[0]]
+            frames = [it for some in self.nodes.step(self.now) for it in some.payloads if it[0]]
             for run in self.bundle.node("a").frames.unpack(frames):
                 self.sent += zip(range(run.start, run.stop), run.partials[0].tolist(), strict=True)
-        with self.store.transaction():
-            self.node_set.save()
-        self.node_set.saved()
+        self.nodes.save()
 
     def ticks(self):
         self.wait(30)

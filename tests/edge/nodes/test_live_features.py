@@ -13,8 +13,8 @@ from sklearn.impute import SimpleImputer
 from sklearn.linear_model import Ridge
 from sklearn.pipeline import make_pipeline
 
+from tests.stepping import Nodes
 from thinwire.edge.nodes.device import Device
-from thinwire.edge.nodes.node_set import NodeSet
 from thinwire.edge.readings.parser import Parser
 from thinwire.factoring.split import split_table
 from thinwire.factoring.table import feature_table
@@ -66,25 +66,22 @@ def heard(bundle, rows, random, path, on_time):
     parser, counters = Parser(channels, bundle.pipeline.recording), Counters()
     times_ns = rows["timestamp"].dt.epoch("ns")
     cells = rows.select(pl.col(channel.name for channel in channels).cast(pl.Float64))
-    site, node_set = "home", None
+    nodes = None
     with closing(Store(path)) as store:
         store.db.execute("PRAGMA synchronous = OFF")
         for time_ns, values in zip(times_ns, cells.iter_rows(named=True), strict=True):
             now = Now(time_ns, time_ns) if on_time else Now(times_ns[-1] + YEARS_NS, 1)
-            if node_set is None:
-                node_set = NodeSet(bundle, list(bundle.parts), store, counters)
-                node_set.wake([site], now)
+            nodes = nodes or Nodes(bundle, ["home"], list(bundle.parts), store, now, counters)
             for reading in parser.parse(orjson.dumps({"timestamp": time_ns} | values)):
-                node_set.hear(site, reading.time_ns, reading.values, now)
+                nodes.hear("home", reading.time_ns, reading.values, now)
             if random.random() < 0.05:
-                node_set.advance(now)
+                nodes.step(now)
                 if random.random() < 0.1:
-                    with store.transaction():
-                        node_set.save()
-                    node_set.saved()
-                    node_set = None
-        node_set.finish_readings(now)
-        node_set.saved()
+                    nodes.save()
+                    nodes = None
+        nodes = nodes or Nodes(bundle, ["home"], list(bundle.parts), store, now, counters)
+        nodes.step(now, ended=True)
+        nodes.save()
     assert not counters.aside
     assert not parser.set_aside
 
@@ -104,14 +101,13 @@ def test_live_features_equal_those_of_the_recording(
     model[-1].coef_[:] = 1  # Devices compute only the features that the model needs.
     bundle = split_table(table, model)
 
-    live, frame = defaultdict(list), Device._frame
+    live, encode = defaultdict(list), Device._encode
 
-    def watched(device, chunks):
-        chunks = list(chunks)
-        live[device._part.features] += chunks
-        return frame(device, chunks)
+    def watched(device, rows):
+        live[device._part.features].append(rows)
+        return encode(device, rows)
 
-    monkeypatch.setattr(Device, "_frame", watched)
+    monkeypatch.setattr(Device, "_encode", watched)
     heard(bundle, rows, random, tmp_path / "state.db", on_time)
 
     assert sum(map(len, live)) == len(table.features)

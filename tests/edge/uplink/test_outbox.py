@@ -13,8 +13,10 @@ from thinwire.edge.readings.parser import Parser
 from thinwire.edge.rollout.generations import Generations
 from thinwire.edge.uplink.outbox import Outbox
 from thinwire.edge.uplink.sender import Uplink
-from thinwire.flows.device_steps.arrivals import Arrivals
-from thinwire.flows.device_steps.job import EdgeJob
+from thinwire.flows.device import device_steps
+from thinwire.flows.device_steps.batch import Batch
+from thinwire.flows.device_steps.commit import Commit
+from thinwire.flows.device_steps.links import Links
 from thinwire.operators.errors import BadData, UserError
 from thinwire.operators.frames.format import frame_id
 from thinwire.operators.join.storage import Changes, Entry
@@ -159,18 +161,19 @@ def test_a_full_disk_is_survived_and_loses_nothing(ends, pipeline_name):
     generations = Generations(
         bundle, ["s"], ["a"], ends.store, ends.counters, parser, read_clocks()
     )
-    job = EdgeJob(generations, ends.store, ends.outbox, ends.connect().uplink, ends.counters)
+    commit = Commit(generations, ends.store, ends.outbox)
     ends.store.db.execute("PRAGMA max_page_count = 1")
     readings = [it | {"site": "s"} for it in sensors.messages(rows, "a")]
-    fresh = job.make_frames(Arrivals(read_clocks(), readings, {}, ended=True))
+    batch = Batch(read_clocks(), readings, ended=True)
+    for step in device_steps(generations, commit, Links(ends.connect().uplink)).values():
+        step(batch)
     assert "disk is full" in ends.counters.problems["disk"]
-    job.send(fresh)
     wait_until(lambda: len(ends.received) == 200)
     ends.confirm(ends.received[:50])
     ends.pump_until(lambda: ends.outbox.frames == 150)
 
     ends.store.db.execute("PRAGMA max_page_count = 100000")
-    job.save()
+    assert commit.save()
     assert "disk" not in ends.counters.problems
     assert [it.payload for it in ends.open().outbox.after(None, 0, 999)] == ends.received[50:]
 

@@ -1,0 +1,101 @@
+"""The step that makes a batch safe: frames, state and source position in one transaction."""
+
+import sqlite3
+from typing import Any
+
+from thinwire.edge.nodes.node_set import Recorded
+from thinwire.edge.offload.pending_answers import PendingAnswers
+from thinwire.edge.readings.recorder import Recorder
+from thinwire.edge.rollout.generations import Generations
+from thinwire.edge.uplink.outbox import Outbox
+from thinwire.flows.device_steps.batch import Batch
+from thinwire.runtime.retention import revising_s
+from thinwire.runtime.store import Store
+from thinwire.transport.topics import Topics
+
+_RETRY_SAVE_S = 1.0
+_TIDY_EVERY_S = 5.0
+
+
+class Commit:
+    """Queues each batch's frames, and saves whenever there is something to lose."""
+
+    def __init__(
+        self,
+        generations: Generations,
+        store: Store,
+        outbox: Outbox,
+        recorder: Recorder | None = None,
+        answers: PendingAnswers | None = None,
+    ) -> None:
+        self._generations = generations
+        self._store = store
+        self._outbox = outbox
+        self._recorder = recorder
+        self._answers = answers
+        self._counters = generations.counters
+        self._pipeline = generations.base.pipeline
+        self._topics = Topics(self._pipeline.name)
+        self.positions: dict[str, Any] = store.get("positions") or {}
+        """Where each partition of the source is."""
+        self._has_worked: bool = store.get("has worked") or False
+        self._plays_recording = self._owes_receipts = False
+        self._saved_s = self._retry_s = 0.0
+
+    def has_room(self) -> bool:
+        """Whether to read on. A recording can wait, and live readings cannot."""
+        return not self._plays_recording or self._outbox.size < self._outbox.limit_bytes / 2
+
+    def has_worked(self) -> bool:
+        """Whether any frame from this state was ever confirmed."""
+        return self._has_worked or self._counters.counts["frames_confirmed"] > 0
+
+    def __call__(self, batch: Batch) -> None:
+        outbox, now_s = self._outbox, batch.now.monotonic_ns / 1e9
+        for frames in batch.frames:
+            batch.queued += outbox.add(self._topics.link(*frames[:3]), frames.payloads)
+        self._counters.counts["frames"] += len(batch.queued)
+        self.positions |= batch.positions
+        if batch.items:
+            self._plays_recording = isinstance(batch.items[-1], Recorded)
+        self._owes_receipts |= bool(batch.received)
+        since_s = now_s - self._saved_s
+        if now_s >= self._retry_s and (
+            outbox.has_unsaved
+            or self._owes_receipts
+            or self._generations.has_unsaved_rollout
+            or (batch.ended and not batch.drained and not self._generations.has_outside_children)
+            or (since_s >= self._pipeline.max_delay_ns / 2e9 and self._generations.changed)
+            or (since_s >= _TIDY_EVERY_S and outbox.has_removed)
+        ):
+            batch.saved = self.save()
+            if batch.saved:
+                self._saved_s = now_s
+            else:
+                self._retry_s = now_s + _RETRY_SAVE_S
+
+    def save(self) -> bool:
+        """Commit now, and return whether the disk took it."""
+        try:
+            try:
+                with self._outbox.saving():
+                    self._generations.save()
+                    if self._answers:
+                        self._answers.save()
+                    self._store.expire(revising_s(self._pipeline), self._counters)
+                    self._store.put("positions", self.positions)
+                    self._store.put("has worked", self.has_worked())
+            except sqlite3.OperationalError:
+                if self._recorder:
+                    self._recorder.give_way(self._store.path)
+                self._outbox.make_room()
+                raise
+        except sqlite3.OperationalError as error:
+            problem = f"{self._store.path}: cannot save, so frames wait in memory: {error}"
+            self._counters.problem("disk", problem)
+            self._counters.warn("disk", problem)
+            return False
+        self._owes_receipts = False
+        self._counters.problem("disk", None)
+        self._generations.saved()
+        return True

@@ -1,0 +1,116 @@
+"""The steps at both ends of the device flow, which receive from its links and send on them."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from os import PathLike
+from typing import TYPE_CHECKING, Any
+
+from thinwire.edge.nodes.node_set import Frames
+from thinwire.edge.offload.pending_answers import PendingAnswers
+from thinwire.edge.rollout.generations import Generations
+from thinwire.edge.rollout.relay import Relay, relayed_topics
+from thinwire.edge.uplink.children import Children, inbound_links, outbound_links
+from thinwire.edge.uplink.outbox import Outbox
+from thinwire.edge.uplink.sender import Uplink
+from thinwire.flows.device_steps.batch import Batch
+from thinwire.operators.errors import UserError
+from thinwire.transport.link import Endpoint, Link
+from thinwire.transport.topics import REPLIES, Topics
+
+if TYPE_CHECKING:
+    from thinwire.edge.rollout.updates import Updates
+
+
+@dataclass(frozen=True)
+class Links:
+    """All that a process's nodes say and hear."""
+
+    uplink: Uplink
+    children: Children | None = None
+    updates: "Updates | None" = None
+    relays: Sequence[tuple[Relay, Link]] = ()
+
+    def has_mail(self) -> bool:
+        """Whether anything has arrived that the steps have yet to take in."""
+        return self.uplink.has_mail or bool(self.children and self.children.has_mail)
+
+
+def receive(
+    links: Links, generations: Generations, answers: PendingAnswers | None, batch: Batch
+) -> None:
+    """Take in children's frames, the cloud's replies, and rollouts."""
+
+    def accept(frames: Frames) -> list[bytes]:
+        accepted = generations.assign(frames)
+        batch.received += accepted
+        return [payload for _, some in accepted for payload in some.payloads]
+
+    if links.children:
+        links.children.pass_to(accept)
+    inbox = links.uplink.inbox
+    while inbox:
+        topic, payload, retained = inbox.popleft()
+        if answers and topic.endswith(REPLIES):
+            answers.hear(topic, payload)
+        elif links.updates:
+            links.updates.take(topic, payload, retained)
+        elif payload:
+            detail = "this node trusts no key. Start it with --trust"
+            generations.counters.set_aside("untrusted update", topic, detail)
+    if links.updates:
+        links.updates.step(links.uplink.connection, batch.now)
+    if answers:
+        answers.advance(batch.now.monotonic_ns / 1e9)
+
+
+def send(links: Links, has_worked: Callable[[], bool], batch: Batch) -> None:
+    """Publish frames and receipts, and take in receipts."""
+    now_s = batch.now.monotonic_ns / 1e9
+    links.uplink.send(batch.queued, now_s)
+    if links.children:
+        if batch.saved:
+            links.children.safe(now_s)
+        links.children.confirm(now_s, links.uplink.unix_time(now_s))
+    for relay, target in links.relays:
+        relay.pass_on(target)
+    # A node that has worked keeps its readings through a refusal, which may well pass.
+    for side in (links.uplink, links.children):
+        if side and side.connection.refusal and (batch.drained or not has_worked()):
+            raise UserError(side.connection.refusal)
+
+
+def connect(
+    generations: Generations,
+    outbox: Outbox,
+    brokers: tuple[Endpoint, Endpoint],
+    trust: Sequence[str | PathLike[str]],
+    stack: ExitStack,
+) -> Links:
+    """Open the links of some nodes, to the broker above and the one below. `stack` closes them."""
+    pipeline, sites, nodes = generations.base.pipeline, list(generations.live), generations.nodes
+    (above, below), keepalive_s = brokers, pipeline.keepalive_s
+    counters, updates = generations.counters, None
+    also = [Topics(pipeline.name).offers(site, nodes[0]) for site in (None, sites[0])]
+    if trust:
+        # Imported only here, since checking signatures takes a library that others can do without.
+        from thinwire.edge.rollout.updates import Updates
+
+        updates = stack.enter_context(closing(Updates(generations, trust, counters)))
+        also = updates.filters
+    if pipeline.offload.is_learnt and (top := str(pipeline.offload.node)) in nodes:
+        also = [*also, *(Topics(pipeline.name).replies(site, top) for site in sites)]
+    links = outbound_links(pipeline, sites, nodes) | outbox.topics()
+    timing: dict[str, Any] = {"receipts_s": pipeline.receipts_ns / 1e9, "keepalive_s": keepalive_s}
+    uplink = stack.enter_context(
+        closing(Uplink(above, links, outbox, counters, also=also, **timing))
+    )
+    children, relays = None, []
+    if inbound := inbound_links(pipeline, sites, nodes):
+        children = stack.enter_context(closing(Children(below, inbound, pipeline, counters)))
+        if trust and below.url != above.url:
+            down, up = relayed_topics(pipeline, sites, nodes)
+            for source, filters, target in ((above, down, children), (below, up, uplink)):
+                relay = stack.enter_context(closing(Relay(source, filters, keepalive_s)))
+                relays.append((relay, target.connection))
+    return Links(uplink, children, updates, relays)
