@@ -2,7 +2,6 @@
 
 import base64
 import json
-import sqlite3
 import time
 import urllib.error
 import urllib.request
@@ -247,7 +246,7 @@ def test_a_clock_that_is_hours_ahead_is_refused_and_shown_and_harms_nobody(site)
     assert cloud.stop()["set_aside"]["clock"] >= 12
 
 
-def test_a_gateway_whose_own_clock_was_ahead_keeps_none_of_those_partials(site):
+def test_a_gateway_whose_own_clock_is_ahead_sends_all_the_same_and_is_shown(site):
     start = time.time_ns() // sensors.STEP_NS * sensors.STEP_NS
     times = (start + pl.int_range(pl.len()) * sensors.STEP_NS).cast(pl.Datetime("ns", "UTC"))
     now = ROWS.head(100).with_columns(time=times)
@@ -260,11 +259,7 @@ def test_a_gateway_whose_own_clock_was_ahead_keeps_none_of_those_partials(site):
     feed.put(*sensors.messages(ahead.with_columns(pl.col("time") + timedelta(hours=8)), "a"), None)
     rows = lambda: status(site.bundle, kafka=site.kafka.address)  # noqa: E731
     wait_until(lambda: rows()[0]["clock_offset_s"] > 7 * 3600)
-    assert gateway.stop()["set_aside"]["clock"] > 0
-    with closing(sqlite3.connect(site.folder / "a" / "outbox.db")) as db:
-        assert db.execute("SELECT max(stop) FROM shelf").fetchone() == (
-            start // sensors.STEP_NS + 100,
-        )
+    assert not gateway.stop()["set_aside"]
 
 
 def test_what_a_gateway_cannot_decode_reaches_the_dead_letters(site):
