@@ -72,7 +72,7 @@ def _predict(bundle: Bundle, generation: int, joined: list[Joined]) -> Predictio
     ticks, stacked = stack(joined)
     evidence = [it.evidence for it in joined]
     ranks = [
-        revision(generation, known, it.shortfall)
+        revision(generation, known, it.shortfall, it.era)
         for it, known in zip(joined, evidence, strict=True)
     ]
     sites, lengths = [it.site for it in joined], np.array([it.stop - it.start for it in joined])

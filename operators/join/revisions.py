@@ -40,7 +40,7 @@ def conflict(one: Run, other: Run, start: int, stop: int) -> bool:
     if one.evidence != other.evidence:
         pairs = zip(one.evidence, other.evidence, strict=True)
         return any(a != b and min(a, b) >= Evidence.ABSENT for a, b in pairs)
-    if Evidence.PRESENT not in one.evidence:
+    if Evidence.PRESENT not in one.evidence or Evidence.ASSUMED in one.evidence:
         return False
     mine, theirs = one.between(start, stop).partials, other.between(start, stop).partials
     if mine.dtype.kind != "f":
