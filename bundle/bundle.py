@@ -15,7 +15,7 @@ from thinwire.bundle.pipeline import Pipeline, load_pipeline
 from thinwire.operators.blocks import Bools, Floats, Ints, Partials
 from thinwire.operators.errors import UserError, suggest
 from thinwire.operators.features.channels import Channel
-from thinwire.operators.features.spec import Feature, calendar_values
+from thinwire.operators.features.spec import Feature, calendar_values, used_channels
 from thinwire.operators.frames.format import FrameFormat
 from thinwire.operators.frames.tables import Tables
 from thinwire.operators.join.history import lagged
@@ -64,6 +64,18 @@ class Node:
         """The devices that its partials speak for, in stacking order."""
         own = (self.name,) if self.part.encoder else ()
         return own + tuple(device for node in self.inputs for device in node.devices)
+
+    @cached_property
+    def channels(self) -> tuple[str, ...]:
+        """The channels that the model uses of those devices, in stacking order."""
+        own = used_channels(self.part.channels, self.part.features)
+        return own + tuple(channel for node in self.inputs for channel in node.channels)
+
+    @cached_property
+    def channel_counts(self) -> list[int]:
+        """How many of `channels` are its own, if it has an encoder, and then each input's."""
+        below = [len(node.channels) for node in self.inputs]
+        return [len(self.channels) - sum(below), *below] if self.part.encoder else below
 
     @cached_property
     def own_silence(self) -> Partials | None:
@@ -121,12 +133,17 @@ class Node:
             owners=self.owners,
             silence=self.silence,
             tables=self.part.tables,
+            channels=len(self.channels),
         )
 
     def merge(self, stacked: Partials) -> Partials:
         """Turn the node's own partials, stacked on those of its inputs, into what it sends."""
         merged = self.part.merger.merge(stacked) if self.part.merger else stacked
-        return merged.astype(code_type(self.alphabets), copy=False)
+        return merged.astype(self._code_type, copy=False)
+
+    @cached_property
+    def _code_type(self) -> np.dtype[Any]:
+        return code_type(self.alphabets)
 
     def partials(self, features: Mapping[str, Floats], silent: Collection[str] = ()) -> Partials:
         """Return what the node would send for whole columns of features, bound by name."""
@@ -177,7 +194,8 @@ class AnsweringNode(Node):
     @cached_property
     def frames(self) -> FrameFormat:
         assert self.part.answering is not None
-        return AnswerFormat(int(self.bundle_id()[:8], 16), len(self.devices), self.part.answering)
+        seed = int(self.bundle_id()[:8], 16)
+        return AnswerFormat(seed, len(self.devices), len(self.channels), self.part.answering)
 
     @cached_property
     def scope(self) -> str:
@@ -246,6 +264,16 @@ class Bundle:
     def devices(self) -> tuple[str, ...]:
         """The devices that the model needs, in stacking order."""
         return tuple(device for node in self.inputs for device in node.devices)
+
+    @cached_property
+    def channels(self) -> tuple[str, ...]:
+        """The channels that the model uses, in stacking order."""
+        return tuple(channel for node in self.inputs for channel in node.channels)
+
+    @cached_property
+    def channel_counts(self) -> list[int]:
+        """How many of `channels` each input has."""
+        return [len(node.channels) for node in self.inputs]
 
     @cached_property
     def id(self) -> str:

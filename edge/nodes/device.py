@@ -260,18 +260,17 @@ class Device:
         return Readings(self.site, times_ns, self._names, np.array(cells, np.float64), gone)
 
     def _encode(self, rows: Rows) -> list[FramedRun]:
-        ticks, values, present = rows.ticks, rows.values, rows.present
         if self._begins is not None:
-            kept = ticks >= self._begins
-            ticks, values, present = ticks[kept], values[:, kept], present[kept]
-            self._begins = None if len(ticks) else self._begins
-        if not len(ticks):
+            rows = rows.take(rows.ticks >= self._begins)
+            self._begins = None if len(rows.ticks) else self._begins
+        if not len(rows.ticks):
             return []
         if self._answerer:
-            codes, asked = self._answerer.answer_rows(self.site, Rows(ticks, values, present))
-            framed_runs = self._framer.push(codes.ticks, codes.values, codes.present)
+            codes, asked = self._answerer.answer_rows(self.site, rows)
+            framed_runs = self._framer.push(codes.ticks, codes.values, codes.present, codes.lacking)
             return framed_runs + (self._framer.release() if asked else [])
-        return self._framer.push(ticks, self._encoder.encode(values), present)
+        partials = self._encoder.encode(rows.values)
+        return self._framer.push(rows.ticks, partials, rows.present, rows.lacking)
 
 
 def _is_value(value: float | None) -> bool:

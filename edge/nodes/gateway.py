@@ -8,9 +8,9 @@ import numpy as np
 from thinwire.bundle.bundle import Node
 from thinwire.bundle.pipeline import Pipeline
 from thinwire.edge.offload.answerer import Answerer
-from thinwire.operators.blocks import Run
-from thinwire.operators.frames.framer import FramedRun, borders
+from thinwire.operators.frames.framer import FramedRun, borders, run_over, stretches
 from thinwire.operators.join.join import Join, Joined, silent_run, stack
+from thinwire.operators.join.lacking import stack_lacking
 from thinwire.operators.join.leases import Timing
 from thinwire.runtime.store import DiskJoinStore
 
@@ -40,16 +40,18 @@ class Gateway:
         if self.answerer:
             joined = list(self.answerer.answer_joined(joined))
         joined = sorted(joined, key=lambda it: (it.site, it.start))
-        for (site, evidence), alike in groupby(joined, lambda it: (it.site, it.evidence)):
-            ticks, stacked = stack(list(alike))
+        for (site, evidence, era), group in groupby(
+            joined, lambda it: (it.site, it.evidence, it.era)
+        ):
+            ticks, stacked = stack(alike := list(group))
             merged = stacked if self.answerer else self._node.merge(stacked)
-            breaks = np.flatnonzero(np.diff(ticks) != 1) + 1
-            for span, partials in zip(
-                np.split(ticks, breaks), np.split(merged, breaks, axis=1), strict=True
-            ):
-                start, stop = int(span[0]), int(span[-1]) + 1
+            lacking = stack_lacking(alike, self._node.channel_counts)
+            for span in stretches(ticks, np.ones(len(ticks), bool), self._frame_ticks):
+                lacked = None if lacking is None else lacking[:, span]
+                run = run_over(ticks[span], merged[:, span], evidence, lacked)._replace(era=era)
+                start, stop = run.start, run.stop
                 bounds = np.array([start, *borders(start, stop - 1, self._frame_ticks), stop])
-                yield site, FramedRun(Run(start, stop, partials, evidence), bounds - start)
+                yield site, FramedRun(run, bounds - start)
 
 
 def _height(node: Node) -> int:

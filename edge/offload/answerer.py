@@ -11,6 +11,7 @@ from thinwire.bundle.bundle import Bundle
 from thinwire.operators.blocks import Bools, Evidence, Ints, Partials, Rows, Run
 from thinwire.operators.join.history import History
 from thinwire.operators.join.join import Joined, stack
+from thinwire.operators.join.lacking import stack_lacking
 from thinwire.operators.models.interfaces import Outcome
 from thinwire.operators.models.tree_walk import PlainTrees
 from thinwire.operators.models.trees import TreeHead
@@ -71,8 +72,9 @@ class Answerer:
                 plain = replace(cloud, head=PlainTrees(cloud.head))
                 model = Bundle(bundle.pipeline, bundle.parts, plain)
             if cloud.look_back > 1:
-                devices = len(self.node.devices)
-                self._history = History(self.node.silence, devices, cloud.look_back, join_store)
+                devices, counts = len(self.node.devices), self.node.channel_counts
+                silence = self.node.silence
+                self._history = History(silence, devices, cloud.look_back, join_store, counts)
         encoder = bundle.answer_encoder()
         assert encoder is not None
         self._encoder = replace(encoder, predict=model.predict)
@@ -85,11 +87,14 @@ class Answerer:
         for first, end in pairwise([0, *breaks.tolist(), len(ticks)]):
             start, stop = int(ticks[first]), int(ticks[end - 1]) + 1
             run = Run(start, stop, rows.values[:, first:end], _EVIDENCE[bool(present[first])])
+            if rows.lacking is not None:
+                run = run._replace(lacking=rows.lacking[:, first:end])
             joined.append(Joined(site, start, stop, [run]))
         joined = self._answer(joined)
         ticks, codes = stack(joined)
         present = np.repeat([it.evidence == _EVIDENCE[True] for it in joined], _lengths(joined))
-        return Rows(ticks, codes, present), bool(self.node.urgent(codes).any())
+        lacking = stack_lacking(joined, self.node.channel_counts)
+        return Rows(ticks, codes, present, lacking), bool(self.node.urgent(codes).any())
 
     def answer_joined(self, joined: list[Joined]) -> Iterator[Joined]:
         """Answer what a gateway has joined."""
@@ -109,7 +114,7 @@ class Answerer:
         ticks, given = stack(joined)
         prepared = self._encoder.prepare(given)
         if self._history:
-            joined = self._windows(self._history, _holding(joined, prepared))
+            joined = self._windows(self._history, self._holding(joined, prepared))
             ticks, prepared = stack(joined)
         handler = self._answer_handler
         signals = handler.signals(joined[0].site, ticks) if handler and self._exits else Signals()
@@ -119,7 +124,7 @@ class Answerer:
             handler.take(
                 Answered(self._bundle, self._generation, joined, ticks, outcome, offloaded)
             )
-        return _holding(joined, codes)
+        return self._holding(joined, codes)
 
     def _windows(self, history: History, joined: list[Joined]) -> list[Joined]:
         windows = history.windows(joined)
@@ -134,15 +139,15 @@ class Answerer:
                 kept.append(Joined(site, start, stop, [run]))
         return kept
 
+    def _holding(self, joined: list[Joined], partials: Partials) -> list[Joined]:
+        """Return the same stretches, each as one run of its share of `partials`."""
+        shares, held = np.split(partials, np.cumsum(_lengths(joined))[:-1], axis=1), []
+        for it, share in zip(joined, shares, strict=True):
+            lacking = stack_lacking([it], self.node.channel_counts)
+            run = Run(it.start, it.stop, share, it.evidence, era=it.era, lacking=lacking)
+            held.append(it._replace(runs=[run]))
+        return held
+
 
 def _lengths(joined: list[Joined]) -> list[int]:
     return [it.stop - it.start for it in joined]
-
-
-def _holding(joined: list[Joined], partials: Partials) -> list[Joined]:
-    """Return the same stretches, each as one run of its share of `partials`."""
-    shares = np.split(partials, np.cumsum(_lengths(joined))[:-1], axis=1)
-    return [
-        it._replace(runs=[Run(it.start, it.stop, share, it.evidence)])
-        for it, share in zip(joined, shares, strict=True)
-    ]

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Collection, Iterator
 from datetime import UTC, datetime, timedelta
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from thinwire.edge.offload.signals import Hook, LinkGauge, SystemGauge
 from thinwire.edge.uplink.sender import Uplink
 from thinwire.operators.blocks import Ints
 from thinwire.operators.errors import BadData, UserError
+from thinwire.operators.join.lacking import stack_lacking
 from thinwire.operators.join.revisions import account, revision
 from thinwire.operators.models.interfaces import MADE_AT, Place
 from thinwire.operators.models.output import Label
@@ -175,7 +177,9 @@ def _lines(answered: Answered) -> Iterator[Line]:
     pipeline, classes, chances = bundle.pipeline, _classes(bundle), outcome.probabilities
     places = np.full(len(answered.ticks), Place.NODE) if outcome.places is None else outcome.places
     ticks = ((it, tick) for it in joined for tick in range(it.start, it.stop))
+    lacking = stack_lacking(joined, bundle.channel_counts)
     for row, (stretch, tick) in enumerate(ticks):
+        lacked = [] if lacking is None else list(compress(bundle.channels, lacking[:, row]))
         missing, assumed = account(bundle.devices, stretch.evidence)
         time_us = (tick * pipeline.hop_ns + pipeline.features.horizon_ns) // 1000
         yield {
@@ -189,5 +193,6 @@ def _lines(answered: Answered) -> Iterator[Line]:
             "revision": revision(generation, stretch.evidence, stretch.shortfall),
             "bundle": bundle.id,
             "made_at": MADE_AT[places[row]],
+            "missing_channels": lacked,
             "fallback": False,
         }

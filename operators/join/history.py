@@ -10,7 +10,7 @@ yet be superseded, so it counts as a gap.
 """
 
 import marshal
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -18,8 +18,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from thinwire.operators.blocks import IN_DOUBT, Evidence, Ints, Partials, Run
+from thinwire.operators.blocks import IN_DOUBT, Bools, Evidence, Ints, Partials, Run
 from thinwire.operators.join.join import Joined, stack
+from thinwire.operators.join.lacking import stack_lacking
 from thinwire.operators.join.revisions import corrections
 from thinwire.operators.join.storage import MARSHAL_VERSION, Changes, Entry, JoinStore
 
@@ -48,6 +49,8 @@ class _Page:
     complete_neighbours: int = 0
     eras: Ints | None = None
     """For each tick. None while all are 0."""
+    lacking: Bools | None = None
+    """(channels, ticks). None while no channel was lacking."""
 
     @property
     def complete(self) -> bool:
@@ -58,8 +61,14 @@ class History:
     """Follows a `Join`, and is saved in the same way."""
 
     def __init__(
-        self, silence: Partials, devices: int, look_back: int, join_store: JoinStore
+        self,
+        silence: Partials,
+        devices: int,
+        look_back: int,
+        join_store: JoinStore,
+        channel_counts: Sequence[int] = (),
     ) -> None:
+        self._channel_counts = channel_counts
         self._silence = silence
         self._devices = devices
         self._look_back = look_back
@@ -98,8 +107,10 @@ class History:
         for (site, number), page in self._pages.items():
             if page.complete_neighbours < 2 and page.evidence.max() > _UNREPORTED:
                 flat = (page.partials.tobytes(), page.evidence.tobytes(), page.complete_neighbours)
-                eras = () if page.eras is None else (page.eras.tolist(),)
-                content = marshal.dumps((*flat, *eras), MARSHAL_VERSION)
+                eras = None if page.eras is None else page.eras.tolist()
+                lacking = None if page.lacking is None else page.lacking.tobytes()
+                rare = (eras, lacking) if eras or lacking else ()
+                content = marshal.dumps((*flat, *rare), MARSHAL_VERSION)
                 added.append(Entry(site, 2 * number, 2 * number, None, content))
         return Changes(self._recalled.copy(), added)
 
@@ -116,8 +127,11 @@ class History:
             for entry in self._join_store.touching(site, 2 * number, 2 * number):
                 self._recalled.append(entry)
                 flat = marshal.loads(entry.content or b"")
-                partials, evidence, page.complete_neighbours, *eras = flat
-                page.eras = np.array(eras[0]) if eras else None
+                partials, evidence, page.complete_neighbours, *rare = flat
+                eras, lacking = rare or (None, None)
+                page.eras = np.array(eras) if eras else None
+                if lacking:
+                    page.lacking = np.frombuffer(lacking, bool).reshape(-1, self._size).copy()
                 page.partials.ravel()[:] = np.frombuffer(partials, page.partials.dtype)
                 page.evidence.ravel()[:] = np.frombuffer(evidence, np.int8)
         return page
@@ -125,6 +139,7 @@ class History:
     def _write(self, stretch: Joined, *, if_deleted: bool = False) -> None:
         site, start, stop, size = stretch.site, stretch.start, stretch.stop, self._size
         _, partials = stack([stretch])
+        lacking = stack_lacking([stretch], self._channel_counts)
         for number in range(start // size, (stop - 1) // size + 1):
             page, base = self._page(site, number), number * size
             first, end = max(start, base), min(stop, base + size)
@@ -135,6 +150,12 @@ class History:
             counted = if_deleted or (reported.all() and page.complete)
             page.partials[:, own] = partials[:, first - start : end - start]
             page.evidence[:, own] = np.array([*stretch.evidence])[:, None]
+            if lacking is not None and page.lacking is None:
+                page.lacking = np.zeros((len(lacking), size), bool)
+            if page.lacking is not None:
+                page.lacking[:, own] = (
+                    False if lacking is None else lacking[:, first - start : end - start]
+                )
             if era := stretch.era:
                 page.eras = np.zeros(size, np.int64) if page.eras is None else page.eras
                 page.eras[own], page.complete_neighbours = era, 0
@@ -173,10 +194,20 @@ class History:
             within = sliding_window_view(np.concatenate(line)[span], look_back)
             # As `joint_era`, for each window.
             eras = np.maximum(within - IN_DOUBT, 0).sum(axis=1) + IN_DOUBT * within.any(axis=1)
+        lacking = self._lacking(pages, span)
         kinds = np.concatenate([verdicts, [shortfalls, reported, eras]])
         breaks = np.flatnonzero((kinds[:, 1:] != kinds[:, :-1]).any(axis=0)) + 1
         for at, end in pairwise([0, *breaks.tolist(), stop - start]):
             if reported[at]:
                 run = Run(start + at, start + end, windows[:, at:end], verdicts[:, at].tobytes())
-                run = run._replace(era=int(eras[at]))
+                own = None if lacking is None else lacking[:, at:end]
+                run = run._replace(era=int(eras[at]), lacking=own)
                 yield Joined(site, run.start, run.stop, [run], int(shortfalls[at]))
+
+    def _lacking(self, pages: list[_Page], span: slice) -> Bools | None:
+        """As with devices, a channel was lacking if any tick of the window lacked it."""
+        if all(page.lacking is None for page in pages):
+            return None
+        none = np.zeros((sum(self._channel_counts), self._size), bool)
+        line = np.concatenate([none if it.lacking is None else it.lacking for it in pages], axis=1)
+        return np.asarray(sliding_window_view(line[:, span], self._look_back, axis=1).any(axis=2))

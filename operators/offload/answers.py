@@ -168,9 +168,10 @@ class AnswerHead:
 class AnswerFormat(FrameFormat):
     """Frames of answers. They leave out no column, since there is an answer with no device."""
 
-    def __init__(self, seed: int, devices: int, answering: Answering) -> None:
+    def __init__(self, seed: int, devices: int, channels: int, answering: Answering) -> None:
         silence = answering.layout.silence
-        super().__init__(seed, devices, np.full(len(silence), -1), silence, answering.tables)
+        owners = np.full(len(silence), -1)
+        super().__init__(seed, devices, owners, silence, answering.tables, channels)
 
     def _coded(self, evidence: list[bytes]) -> tuple[Bools, Ints]:
         return np.ones((1, len(self.silence)), bool), np.zeros(len(evidence), np.int64)
