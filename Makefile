@@ -32,7 +32,7 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/python -m pytest $(ARGS)
 
-BENCHMARKS = $(basename $(notdir $(shell grep -l '^if __name__' benchmarks/*/*.py)))
+BENCHMARKS = $(basename $(notdir $(shell grep -l '^if __name__' benchmarks/*/*.py | grep -v baselines/)))
 AGAINST_BASELINES := cloud brokers latency link wire fleet
 UNKNOWN_NAME = $(filter-out $(BENCHMARKS),$(NAME))
 bench: $(if $(UNKNOWN_NAME),,$(VENV)/.bench)

@@ -1,5 +1,6 @@
 import ast
 import graphlib
+import pkgutil
 import subprocess
 import sys
 from collections import Counter
@@ -117,3 +118,10 @@ def test_the_names_that_editors_see_are_those_that_load():
     assert set(typed) <= set(dir(thinwire))
     with pytest.raises(AttributeError, match="spilt"):
         thinwire.spilt  # noqa: B018
+
+
+def test_every_benchmark_imports_names_that_exist():
+    """No test runs them, and mypy does not read them."""
+    for place, parts in imports("benchmarks"):
+        if parts[0] in ("benchmarks", "thinwire"):
+            assert pkgutil.resolve_name(".".join(parts)) is not None, place

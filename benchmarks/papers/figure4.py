@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
-from benchmarks.papers.page import DOCS, draw, kept, publish, table, wants_resume
+from benchmarks.papers.page import FOLDER, draw, kept, publish, table, wants_resume
 from benchmarks.papers.polynomial import polynomial_score
 from benchmarks.verdict import Figure, conclude
 from benchmarks.workload import data_file, reference_rows
@@ -74,7 +74,7 @@ def task_of(data: Data, windows: bool) -> Task:
     else:
         rows = pl.read_parquet(data_file(data.file))
         training, test = rows[: len(rows) * 4 // 5], rows[len(rows) * 4 // 5 :]
-    example = DOCS.parent / "examples" / f"{data.example}.toml"
+    example = FOLDER.parents[1] / "examples" / f"{data.example}.toml"
     pipeline = prepare_pipeline(example, "lstm" if windows else "mlp", {})
     return prepare_task(pipeline, training, test=test)
 

@@ -92,3 +92,5 @@ def test_todays_jobs_finish_what_released_ones_began(site):
     for job in speeds:
         site.start(job, old=False)
     site.assert_ends_exact()
+    # Reading Kafka again from its start would end exact too.
+    assert "from its start" not in jobs[1].log.read_text()
