@@ -37,7 +37,9 @@ def sites_of(named: Sequence[str], listed: Path | None) -> list[str]:
 
 
 def report(summary: Mapping[str, Any]) -> None:
-    """Print what a job counted, once it has ended."""
+    """Print what a job counted, once it has ended. A job that lost anything then fails."""
     counts = {**summary, **{f"set aside ({it})": n for it, n in summary["set_aside"].items()}}
     said = [f"{name.replace('_', ' ')} {n:,}" for name, n in counts.items() if type(n) is int and n]
     result(summary, f"Stopped: {', '.join(said) or 'nothing came'}.")
+    if lost := ", ".join(f"{count:,} ({cause})" for cause, count in summary["lost"].items()):
+        raise OSError(f"this job lost data: {lost}. The warnings above say what to do.")

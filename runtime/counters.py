@@ -20,6 +20,10 @@ class Counters:
         self.levels: dict[str, float] = {}
         self.aside: Counter[tuple[str, str]] = Counter()
         """By cause and by where it came from."""
+        self.lost: Counter[str] = Counter()
+        """By cause, the part of `aside` that was sound and is gone for good."""
+        self.has_unsaved = False
+        """Whether something would be lost if the process ended now."""
         self.problems: dict[str, str] = {}
         self.alive_at = time.monotonic()
         self._quiet_until: dict[str, float] = {}
@@ -31,6 +35,15 @@ class Counters:
         if self._may_log(cause):
             total = self.by_cause()[cause]
             log.warning("%s: set aside (%s, %d so far): %s", source, cause, total, detail)
+
+    def lose(self, cause: str, source: str, detail: str, count: int = 1) -> None:
+        """Set aside something sound that the job had taken in, which bad input is not.
+
+        From then on the job is unhealthy, and it does not exit 0.
+        """
+        self.set_aside(cause, source, detail, count)
+        self.lost[cause] += count
+        self.problem(f"lost {cause}", f"{source}: lost {self.lost[cause]:,} ({cause}): {detail}")
 
     def problem(self, subject: str, description: str | None) -> None:
         """Say what is wrong with `subject`, or with None that nothing is."""
@@ -59,7 +72,8 @@ class Counters:
         sources: dict[str, dict[str, int]] = {}
         for (cause, source), count in self.aside.items():
             sources.setdefault(source, {})[cause] = count
-        return {**self.counts, **self.levels, "set_aside": self.by_cause(), "set_aside_by": sources}
+        aside = {"set_aside": self.by_cause(), "set_aside_by": sources, "lost": dict(self.lost)}
+        return {**self.counts, **self.levels, **aside}
 
     def _may_log(self, subject: str) -> bool:
         now = time.monotonic()

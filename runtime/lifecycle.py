@@ -30,6 +30,7 @@ clock, so a step back of that clock would stop the job for as long."""
 _IDLE = timedelta(milliseconds=5)
 
 log = logging.getLogger(__name__)
+_watched: list[Counters] = []
 
 
 class Stopped(Exception):
@@ -76,11 +77,24 @@ def run_flow(flow: Dataflow, **settings: Any) -> None:
 
 
 @contextmanager
+def watching(counters: Counters) -> Iterator[None]:
+    """Let a job's counters decide the exit status, should the job be cut short."""
+    _watched.append(counters)
+    try:
+        yield
+    finally:
+        _watched.remove(counters)
+
+
+@contextmanager
 def stopping_on_signals() -> Iterator[threading.Event]:
     """Yield an event that SIGTERM and Ctrl-C set. A job that cannot then end is cut short."""
     stop = threading.Event()
 
     def give_up() -> None:
+        if any(it.lost or it.has_unsaved for it in _watched):
+            log.error("error: cut short, with data lost or not yet saved. Check the disk")
+            os._exit(1)
         # Jobs survive kill -9, so this costs only some repeated work at the next start.
         log.warning("stopping without waiting any longer for peers")
         os._exit(0)

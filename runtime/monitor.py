@@ -4,7 +4,7 @@ import socket
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
@@ -20,6 +20,7 @@ from prometheus_client.registry import Collector
 
 from thinwire.operators.errors import UserError
 from thinwire.runtime.counters import Counters
+from thinwire.runtime.lifecycle import watching
 
 STUCK_AFTER_S = 60.0
 
@@ -48,14 +49,21 @@ class _Metrics(Collector):
         for labels, count in list(counters.aside.items()):
             aside.add_metric(labels, count)
         yield aside
+        lost = CounterMetricFamily(self._prefix + "lost", "what is gone for good", labels=["cause"])
+        for cause, count in list(counters.lost.items()):
+            lost.add_metric([cause], count)
+        yield lost
 
 
 @contextmanager
 def monitor(job: str, counters: Counters, address: str | None) -> Iterator[None]:
     """Serve /metrics and /health on `[HOST:]PORT`, on loopback unless a host is named."""
-    if address is None:
+    with watching(counters), nullcontext() if address is None else _serving(job, counters, address):
         yield
-        return
+
+
+@contextmanager
+def _serving(job: str, counters: Counters, address: str) -> Iterator[None]:
     registry = CollectorRegistry()
     registry.register(_Metrics(job, counters))
     ProcessCollector(registry=registry)

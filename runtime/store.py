@@ -1,16 +1,18 @@
 """A job's state on disk: one SQLite file with named values and what its joins have stored."""
 
+import os
 import pickle
 import sqlite3
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from thinwire.operators.errors import UserError
 from thinwire.operators.join.storage import Changes, Entry
+from thinwire.runtime import salvage
 from thinwire.runtime.counters import Counters
 
 VERSION = 1
@@ -34,11 +36,53 @@ COMMIT;
 _ENTRIES = "SELECT site, start, stop, due, content FROM shelf WHERE scope = ?"
 
 
+class DiskError(OSError):
+    """The disk is full or failing. The file is as it was at the last commit."""
+
+
+class DamagedState(OSError):
+    """Part of the file cannot be read."""
+
+
+class StateInUse(UserError):
+    """Another process holds the file."""
+
+
+class _Explaining:
+    """Turns SQLite's errors into one line that names the file and says what to do."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._name = path or "temporary state (TMPDIR)"
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if not isinstance(error, sqlite3.DatabaseError):
+            return
+        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+        if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+            raise self.damage(error) from error
+        if code == sqlite3.SQLITE_FULL:
+            raise DiskError(f"{self._name}: the disk is full. Free some space.") from error
+        if code in (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN):
+            raise DiskError(
+                f"{self._name}: {error}. Check that its disk is sound, writable and not full."
+            ) from error
+
+    def damage(self, error: object) -> DamagedState:
+        return DamagedState(
+            f"{self._name}: this state is damaged ({error}). Check its disk, move its folder "
+            "away and start again."
+        )
+
+
 class Store:
     """The state of one process, which holds the file locked. With no path it is temporary.
 
     The default journal keeps its place on the disk, so that frames can still be deleted when
-    the disk is full. A write-ahead log commits faster.
+    the disk is full. A write-ahead log commits faster. A bad disk raises `DiskError` or
+    `DamagedState`, and so do uses of `db` inside `transaction` or `with store.explaining`.
     """
 
     def __init__(
@@ -50,35 +94,38 @@ class Store:
     ) -> None:
         self.path = path
         self._clock = clock
+        self.explaining = _Explaining(path)
         try:
             if path:
                 path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
             self.db = sqlite3.connect(path or "", 2, isolation_level=None, check_same_thread=False)
-            self.db.execute("PRAGMA locking_mode = EXCLUSIVE")
-            (version,) = self.db.execute("PRAGMA user_version").fetchone()
-            if version not in (0, VERSION):
-                self.db.close()
-                raise UserError(
-                    f"{path}: this state has format version {version}, and this thinwire reads "
-                    f"version {VERSION}. Upgrade thinwire."
-                )
-            self.db.execute(f"PRAGMA journal_mode = {'WAL' if write_ahead else 'PERSIST'}")
-            if path:
-                # The system caches the file too, and a cloud has one of these for each shard.
-                self.db.execute("PRAGMA cache_size = -256")
-            self.db.execute(f"PRAGMA synchronous = {'FULL' if path else 'OFF'}")
-            self.db.executescript("BEGIN EXCLUSIVE; COMMIT;" if version else _SCHEMA)
         except (sqlite3.Error, OSError) as error:
-            if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY:
-                raise UserError(
-                    f"{path}: another process is using this state. Stop it, or give this one "
-                    "its own folder with --state."
-                ) from error
-            raise UserError(
-                f"{path}: cannot keep state here: {error}. Name another folder with --state."
-            ) from error
-        self._made_s: float = self._clock() - (self.get("age") or 0.0)
+            raise _unusable(path, error) from error
+        try:
+            with self.explaining:
+                self._prepare(write_ahead)
+            self._made_s: float = self._clock() - (self.get("age") or 0.0)
+        except BaseException as error:
+            self.db.close()
+            if isinstance(error, sqlite3.Error):
+                raise _unusable(path, error) from error
+            raise
         self._expired_s = self.age_s
+
+    def _prepare(self, write_ahead: bool) -> None:
+        self.db.execute("PRAGMA locking_mode = EXCLUSIVE")
+        (version,) = self.db.execute("PRAGMA user_version").fetchone()
+        if version not in (0, VERSION):
+            raise UserError(
+                f"{self.path}: this state has format version {version}, and this thinwire reads "
+                f"version {VERSION}. Upgrade thinwire."
+            )
+        self.db.execute(f"PRAGMA journal_mode = {'WAL' if write_ahead else 'PERSIST'}")
+        if self.path:
+            # The system caches the file too, and a cloud has one of these for each shard.
+            self.db.execute("PRAGMA cache_size = -256")
+        self.db.execute(f"PRAGMA synchronous = {'FULL' if self.path else 'OFF'}")
+        self.db.executescript("BEGIN EXCLUSIVE; COMMIT;" if version else _SCHEMA)
 
     @property
     def age_s(self) -> float:
@@ -109,26 +156,74 @@ class Store:
     @contextmanager
     def transaction(self) -> Iterator[None]:
         """Make the writes inside all happen, or none of them."""
-        self.db.execute("BEGIN")
-        with self.db:
+        with self.explaining, self.db:
+            self.db.execute("BEGIN")
             yield
 
     def get(self, name: str) -> Any:
         """Return a named value, or None."""
-        row = self.db.execute("SELECT value FROM named WHERE name = ?", (name,)).fetchone()
-        return row and pickle.loads(row[0])
+        with self.explaining:
+            row = self.db.execute("SELECT value FROM named WHERE name = ?", (name,)).fetchone()
+        try:
+            return row and pickle.loads(row[0])
+        except Exception as error:  # Altered bytes can make it raise anything.
+            raise self.explaining.damage(f'"{name}" cannot be read') from error
 
     def put(self, name: str, value: Any) -> None:
         """Name a value made of plain types and arrays. None deletes it."""
-        if value is None:
-            self.db.execute("DELETE FROM named WHERE name = ?", (name,))
-        else:
-            self.db.execute("REPLACE INTO named VALUES (?, ?)", (name, pickle.dumps(value, 5)))
+        with self.explaining:
+            if value is None:
+                self.db.execute("DELETE FROM named WHERE name = ?", (name,))
+            else:
+                self.db.execute("REPLACE INTO named VALUES (?, ?)", (name, pickle.dumps(value, 5)))
 
     def names(self, prefix: str) -> list[str]:
         """Return the names that start with `prefix`."""
         query = "SELECT name FROM named WHERE name >= ? AND name < ?"
-        return [name for (name,) in self.db.execute(query, (prefix, prefix + "\U0010ffff"))]
+        with self.explaining:
+            return [name for (name,) in self.db.execute(query, (prefix, prefix + "\U0010ffff"))]
+
+
+def _unusable(path: Path | None, error: Exception) -> UserError:
+    if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY:
+        return StateInUse(
+            f"{path}: another process is using this state. Stop it, or give this one its own "
+            "folder with --state."
+        )
+    return UserError(f"{path}: cannot keep state here: {error}. Name another folder with --state.")
+
+
+def open_mended(path: Path, counters: Counters, *, is_damaged: bool = False) -> Store:
+    """Check a store and open it. A damaged one is kept aside, and what can be read of it is used.
+
+    This is for state that has no other copy. State that can be made again is better made again.
+    """
+    fresh, aside = (path.with_name(f"{path.name}.{it}") for it in ("mending", "damaged"))
+    if fresh.exists() and not path.exists():  # The process died between the two renames below.
+        os.replace(fresh, path)
+    with suppress(DamagedState):
+        store = Store(path)
+        if not is_damaged and salvage.is_sound(store.db):
+            return store
+        store.close()
+    for stale in path.parent.glob(f"{fresh.name}*"):
+        stale.unlink()
+    with closing(Store(fresh)) as store, closing(sqlite3.connect(path)) as damaged:
+        # Without this, SQLite reads nothing of a file that was cut short.
+        with suppress(sqlite3.DatabaseError):
+            damaged.execute("PRAGMA writable_schema = ON")
+        with store.transaction():
+            lost = salvage.copy_readable(damaged, store.db)
+    for journal in (f"{path}-journal", f"{fresh}-journal"):
+        Path(journal).unlink(missing_ok=True)
+    os.replace(path, aside)
+    os.replace(fresh, path)
+    detail = f"it is kept as {aside.name}, and what could be read is in use. Check the disk"
+    if lost:
+        counters.lose("damaged", str(path), detail, sum(lost.values()))
+    else:
+        counters.warn("damaged", f"{path}: it was damaged, with nothing lost; {detail}")
+    return Store(path)
 
 
 class DiskJoinStore:
@@ -136,14 +231,14 @@ class DiskJoinStore:
 
     def __init__(self, store: Store, scope: str) -> None:
         self._store = store
-        self._db = store.db
+        self._db, self._explaining = store.db, store.explaining
         self.scope = scope
 
     def touching(self, site: str, start: int, stop: int) -> list[Entry]:
         entries = []
         query = f"{_ENTRIES} AND site = ? AND stop >= ? ORDER BY stop"
         # Entries are disjoint, so the first that starts too late ends the search.
-        with closing(self._db.execute(query, (self.scope, site, start))) as rows:
+        with self._explaining, closing(self._db.execute(query, (self.scope, site, start))) as rows:
             for row in rows:
                 if row[1] > stop:
                     break
@@ -152,16 +247,19 @@ class DiskJoinStore:
 
     def beyond(self, site: str, tick: int) -> bool:
         query = f"{_ENTRIES} AND site = ? AND stop > ? LIMIT 1"
-        return self._db.execute(query, (self.scope, site, tick)).fetchone() is not None
+        with self._explaining:
+            return self._db.execute(query, (self.scope, site, tick)).fetchone() is not None
 
     def due(self, now: float) -> list[Entry]:
         query = f"{_ENTRIES} AND due <= ? ORDER BY due LIMIT {DUE_AT_ONCE}"
-        return [Entry(*row) for row in self._db.execute(query, (self.scope, now))]
+        with self._explaining:
+            return [Entry(*row) for row in self._db.execute(query, (self.scope, now))]
 
     def has_due(self) -> bool:
         """Whether anything will fall due."""
         query = f"{_ENTRIES} AND due IS NOT NULL LIMIT 1"
-        return self._db.execute(query, (self.scope,)).fetchone() is not None
+        with self._explaining:
+            return self._db.execute(query, (self.scope,)).fetchone() is not None
 
     def apply(self, changes: Changes) -> None:
         """Write a join's changes, inside the caller's transaction."""

@@ -57,6 +57,11 @@ class Outbox:
         return bool(self._unsaved)
 
     @property
+    def has_room(self) -> bool:
+        """Whether it is far from dropping frames, on disk and in memory."""
+        return self.size < self.limit_bytes / 2 and self._unsaved_bytes < MAX_UNSAVED_BYTES / 2
+
+    @property
     def has_removed(self) -> bool:
         return bool(self._removed)
 
@@ -111,7 +116,8 @@ class Outbox:
         if number < self._saved_to:
             of_topic = "AND topic = :topic" if topic else ""
             query = f"SELECT * FROM frames WHERE id > :number {of_topic} ORDER BY id"
-            with closing(self._db.execute(query, {"number": number, "topic": topic})) as rows:
+            wanted = {"number": number, "topic": topic}
+            with self._store.explaining, closing(self._db.execute(query, wanted)) as rows:
                 frames += islice((Frame(*it) for it in rows if it[0] not in self._removed), count)
         unsaved = self._unsaved_of.get(topic, {}) if topic else self._unsaved
         later = (frame for frame in unsaved.values() if frame.number > number)
@@ -145,4 +151,4 @@ class Outbox:
     def _drop(self, frame: Frame, cause: str, detail: str) -> None:
         self.remove(frame)
         self.on_drop(frame)
-        self._counters.set_aside(cause, frame.topic, detail)
+        self._counters.lose(cause, frame.topic, detail)

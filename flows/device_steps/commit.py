@@ -1,16 +1,14 @@
 """The step that makes a batch safe: frames, state and source position in one transaction."""
 
-import sqlite3
 from typing import Any
 
-from thinwire.edge.nodes.node_set import Recorded
 from thinwire.edge.offload.pending_answers import PendingAnswers
 from thinwire.edge.readings.recorder import Recorder
 from thinwire.edge.rollout.generations import Generations
 from thinwire.edge.uplink.outbox import Outbox
 from thinwire.flows.device_steps.batch import Batch
 from thinwire.runtime.retention import revising_s
-from thinwire.runtime.store import Store
+from thinwire.runtime.store import DiskError, Store
 from thinwire.transport.topics import Topics
 
 _RETRY_SAVE_S = 1.0
@@ -39,12 +37,15 @@ class Commit:
         self.positions: dict[str, Any] = store.get("positions") or {}
         """Where each partition of the source is."""
         self._has_worked: bool = store.get("has worked") or False
-        self._plays_recording = self._owes_receipts = False
+        self._can_resume = self._owes_receipts = self._is_drained = False
+        self._readings = self._counters.counts["readings"]
+        self._unsaved_readings = 0
+        """Those that the source cannot give again."""
         self._saved_s = self._retry_s = 0.0
 
     def has_room(self) -> bool:
-        """Whether to read on. A recording can wait, and live readings cannot."""
-        return not self._plays_recording or self._outbox.size < self._outbox.limit_bytes / 2
+        """Whether to read on. A source with a position can wait, and live readings cannot."""
+        return not self._can_resume or self._outbox.has_room
 
     def has_worked(self) -> bool:
         """Whether any frame from this state was ever confirmed."""
@@ -57,7 +58,11 @@ class Commit:
         self._counters.counts["frames"] += len(batch.queued)
         self.positions |= batch.positions
         if batch.items:
-            self._plays_recording = isinstance(batch.items[-1], Recorded)
+            self._can_resume = any(it is not None for it in batch.positions.values())
+            before, self._readings = self._readings, self._counters.counts["readings"]
+            self._unsaved_readings += 0 if self._can_resume else self._readings - before
+            self._counters.has_unsaved = self._unsaved_readings > 0
+        self._is_drained = batch.drained
         self._owes_receipts |= bool(batch.received)
         since_s = now_s - self._saved_s
         if now_s >= self._retry_s and (
@@ -74,6 +79,16 @@ class Commit:
             else:
                 self._retry_s = now_s + _RETRY_SAVE_S
 
+    def close(self) -> None:
+        """Save for the last time, or else count what that loses."""
+        if not self.save():
+            self.abandon("the disk took no more before the stop. Free some space")
+
+    def abandon(self, why: str) -> None:
+        """Count the readings that go with the process. Some may have been sent all the same."""
+        if self._unsaved_readings and (self._outbox.has_unsaved or not self._is_drained):
+            self._counters.lose("unsaved", str(self._store.path), why, self._unsaved_readings)
+
     def save(self) -> bool:
         """Commit now, and return whether the disk took it."""
         try:
@@ -85,17 +100,18 @@ class Commit:
                     self._store.expire(revising_s(self._pipeline), self._counters)
                     self._store.put("positions", self.positions)
                     self._store.put("has worked", self.has_worked())
-            except sqlite3.OperationalError:
+            except DiskError:
                 if self._recorder:
                     self._recorder.give_way(self._store.path)
                 self._outbox.make_room()
                 raise
-        except sqlite3.OperationalError as error:
-            problem = f"{self._store.path}: cannot save, so frames wait in memory: {error}"
+        except DiskError as error:
+            problem = f"{error} Until then, frames wait in memory."
             self._counters.problem("disk", problem)
             self._counters.warn("disk", problem)
             return False
-        self._owes_receipts = False
+        self._owes_receipts = self._counters.has_unsaved = False
+        self._unsaved_readings = 0
         self._counters.problem("disk", None)
         self._generations.saved()
         return True
