@@ -18,6 +18,7 @@ _BYTES = {
     "float32 wire*": "float32_wire_bytes",
 }
 
+_MOST_NAMED = 5
 _DRIFT = {
     False: "no sign of drift",
     None: "too short a recording to tell drift from a busy spell",
@@ -74,6 +75,12 @@ def _describe(summary: dict[str, Any], output: Path) -> str:
     if score := summary["score"]:
         lines.append(describe_score(score))
     lines.append(f"{summary['missing_share']:.2%} lacked a device")
+    if shares := list(summary["missing_share_by_channel"].items()):
+        named = [f"{channel} {share:.2%}" for channel, share in shares[:_MOST_NAMED]]
+        more = f" and {len(shares) - len(named)} more" if len(shares) > len(named) else ""
+        lines.append(
+            f"{summary['missing_channels_share']:.2%} lacked a channel: {', '.join(named)}{more}"
+        )
     lines += [f"set aside ({cause}): {n:,}" for cause, n in summary["set_aside"].items()]
     if collisions := summary.get("readings_collisions"):
         lines.append(f"{collisions:,} readings shared a tick with another of their channel")

@@ -183,7 +183,8 @@ class Topic:
 
     def table(self):
         names = pl.List(pl.String)
-        table = pl.DataFrame(self.finals(), schema_overrides={"missing": names, "assumed": names})
+        lists = dict.fromkeys(("missing", "assumed", "missing_channels"), names)
+        table = pl.DataFrame(self.finals(), schema_overrides=lists)
         time = pl.col("time").str.to_datetime(time_unit="ns", time_zone="UTC")
         return table.with_columns(time).sort("site", "time")
 

@@ -56,6 +56,7 @@ def polars_writer(bundle: Bundle) -> Writer:
         "revision": [COMPLETE],
         "bundle": [bundle.id],
         "made_at": ["cloud"],
+        "missing_channels": nobody,
     }
     tail = lru_cache(maxsize=256)(lambda rows: pl.DataFrame(same)[np.zeros(rows, np.uint32)])
 
@@ -84,6 +85,7 @@ def orjson_writer(bundle: Bundle) -> Writer:
         "revision": COMPLETE,
         "bundle": bundle.id,
         "made_at": "cloud",
+        "missing_channels": [],
     }
     rest = orjson.dumps(fields | same).replace(b'"%b"', b"%b")[1:]
     labels = np.array([orjson.dumps(label) for label in classes], object)

@@ -69,7 +69,9 @@ class VersionJoin:
         self._history = None
         if (look_back := bundle.look_back) > 1:
             silence = np.concatenate([node.silence for node in bundle.inputs])
-            self._history = History(silence, len(bundle.devices), look_back, self._history_store)
+            self._history = History(
+                silence, len(bundle.devices), look_back, self._history_store, bundle.channel_counts
+            )
         self._gathers = not (lease_ticks or self._history or bundle.answering)
         self._gathering: dict[tuple[str, int], list[Any]] = {}
         """By site and end: a frame or None for each input, and then how many are lacking, their

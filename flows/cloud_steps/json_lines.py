@@ -27,19 +27,22 @@ def json_lines(predictions: Predictions) -> tuple[memoryview, Ints]:
     tails = [_tail(bundle, *it, place) for it in known for place in places]
 
     stretch = np.repeat(np.arange(len(heads)), predictions.lengths)
-    plan = np.empty((len(stretch), 3 + len(keys)), np.int64)
+    plan = np.empty((len(stretch), 4 + len(keys)), np.int64)
     plan[:, 0] = len(labels) + len(keys) + stretch
     plan[:, 1] = 0 if bundle.cloud.output.classes is None else outcome.prediction
-    plan[:, 2:-1] = len(labels) + np.arange(len(keys))
+    plan[:, 2:-2] = len(labels) + np.arange(len(keys))
     tail = stretch if outcome.places is None else stretch * len(places) + outcome.places
-    plan[:, -1] = len(labels) + len(keys) + len(heads) + tail
+    plan[:, -2] = len(labels) + len(keys) + len(heads) + tail
+    lists_of_channels, which = predictions.missing_channels()
+    ends = [b"%b}" % orjson.dumps(channels) for channels in lists_of_channels]
+    plan[:, -1] = len(labels) + len(keys) + len(heads) + len(tails) + which
     times = (predictions.times_ns // 1000).view("datetime64[us]")
     lists = [times] if numbers is None else [times, numbers.T.ravel()]
     return join_lines(
-        [*labels, *keys, *heads, *tails],
+        [*labels, *keys, *heads, *tails, *ends],
         plan,
         [orjson.dumps(values, option=_SPELLING) for values in lists],
-        np.array([_TIMES, -1, *[_NUMBERS] * len(keys), -1]),
+        np.array([_TIMES, -1, *[_NUMBERS] * len(keys), -1, -1]),
     )
 
 
@@ -58,4 +61,4 @@ def _names(bundle: Bundle) -> tuple[list[bytes], list[bytes]]:
 def _tail(bundle: Bundle, evidence: bytes, revision: int, place: str) -> bytes:
     missing, assumed = account(bundle.devices, evidence)
     fields = {"missing": missing, "assumed": assumed, "revision": revision, "bundle": bundle.id}
-    return b",%b" % orjson.dumps(fields | {"made_at": place})[1:]
+    return b',%b,"missing_channels":' % orjson.dumps(fields | {"made_at": place})[1:-1]

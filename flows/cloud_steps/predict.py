@@ -11,9 +11,11 @@ import polars as pl
 from thinwire.bundle.bundle import Bundle
 from thinwire.flows.cloud_steps.catalogue import Catalogue, Checked, ModelVersion
 from thinwire.flows.cloud_steps.join import Ready
-from thinwire.operators.blocks import Evidence, Ints
+from thinwire.operators.blocks import Bools, Evidence, Ints
+from thinwire.operators.frames.extension import LACKING
 from thinwire.operators.frames.format import MISFIT
 from thinwire.operators.join.join import Joined, silent_run, stack, ticks_of
+from thinwire.operators.join.lacking import name_lacking, stack_lacking
 from thinwire.operators.join.revisions import account, revision
 from thinwire.operators.models.interfaces import MADE_AT, Outcome, Place
 from thinwire.transport.kafka.records import DeadLetter
@@ -34,9 +36,17 @@ class Predictions:
     lengths: Ints
     times_ns: Ints
     outcome: Outcome
+    lacking: Bools | None = None
+    """(the bundle's channels, rows). None if no row lacked any."""
 
     def __len__(self) -> int:
         return len(self.times_ns)
+
+    def missing_channels(self) -> tuple[list[list[str]], Ints]:
+        """Return the distinct lists of channels that rows lacked, and which each row has."""
+        if self.lacking is None:
+            return [[]], np.zeros(len(self), np.int64)
+        return name_lacking(self.bundle.channels, self.lacking)
 
 
 def predict(
@@ -77,8 +87,9 @@ def _predict(bundle: Bundle, generation: int, joined: list[Joined]) -> Predictio
     ]
     sites, lengths = [it.site for it in joined], np.array([it.stop - it.start for it in joined])
     outcome = bundle.conclude(stacked, ticks)
+    times_ns, lacking = _times(bundle, ticks), stack_lacking(joined, bundle.channel_counts)
     return Predictions(
-        bundle, sites, evidence, np.array(ranks), lengths, _times(bundle, ticks), outcome
+        bundle, sites, evidence, np.array(ranks), lengths, times_ns, outcome, lacking
     )
 
 
@@ -87,11 +98,18 @@ def _predict_sets(
 ) -> Iterator[Predictions | DeadLetter]:
     """Decode each input's frames together, straight into what the head takes."""
     decoded, known = [], []
+    lacks: list[tuple[int, int, Bools]] = []
+    firsts = accumulate(bundle.channel_counts, initial=0)
     for node, frames in zip(bundle.inputs, zip(*sets, strict=True), strict=True):
         sites, _, _, payloads, headers, _ = zip(*frames, strict=True)
         partials, sound = node.frames.decode(payloads, headers, compiled=True)
         decoded.append(partials)
         known.append([header[5] or node.frames.all_present for header in headers])
+        channel = next(firsts)
+        for place in [place for place, header in enumerate(headers) if header[3] & LACKING]:
+            own, _ = node.frames.gaps(payloads[place], headers[place])
+            if own is not None and sound[place]:
+                lacks.append((channel, place, own))
         for place in () if all(sound) else np.flatnonzero(np.logical_not(sound)):
             known[-1][place] = bytes([Evidence.SILENT]) * len(node.devices)
             yield DeadLetter(sites[place], node.name, "malformed", MISFIT, payloads[place])
@@ -99,13 +117,24 @@ def _predict_sets(
     ranks = np.array([revision(generation, it) for it in evidence])
     starts, stops = np.array([header[:2] for header in headers]).T
     ticks, lengths, first = ticks_of(starts, stops), stops - starts, 0
+    lacking = _lay_out(lacks, len(bundle.channels), lengths) if lacks else None
     for lot in _lots(lengths.tolist(), block_rows):
         rows = slice(first, first := first + int(lengths[lot].sum()))
         outcome = bundle.conclude(np.concatenate([it[:, rows] for it in decoded]), ticks[rows])
         times_ns = _times(bundle, ticks[rows])
+        own = None if lacking is None else lacking[:, rows]
         yield Predictions(
-            bundle, sites[lot], evidence[lot], ranks[lot], lengths[lot], times_ns, outcome
+            bundle, sites[lot], evidence[lot], ranks[lot], lengths[lot], times_ns, outcome, own
         )
+
+
+def _lay_out(lacks: list[tuple[int, int, Bools]], channels: int, lengths: Ints) -> Bools:
+    """Put what frames lacked in one array, each given with its first channel and its set."""
+    starts = [0, *lengths.cumsum().tolist()]
+    lacking = np.zeros((channels, starts[-1]), bool)
+    for channel, place, own in lacks:
+        lacking[channel : channel + len(own), starts[place] : starts[place + 1]] = own
+    return lacking
 
 
 def _times(bundle: Bundle, ticks: Ints) -> Ints:
@@ -147,4 +176,7 @@ def to_table(predictions: Predictions) -> pl.DataFrame:
     named = pl.Series("bundle", [bundle.id]).new_from_index(0, len(stretch))
     places = np.full(len(stretch), Place.CLOUD) if outcome.places is None else outcome.places
     made_at = pl.Series("made_at", MADE_AT).gather(places)
-    return pl.DataFrame(columns).hstack([*accounts[kind[stretch]], revisions, named, made_at])
+    lists, which = predictions.missing_channels()
+    lacked = pl.Series("missing_channels", lists, pl.List(pl.String)).gather(which)
+    last = [*accounts[kind[stretch]], revisions, named, made_at, lacked]
+    return pl.DataFrame(columns).hstack(last)

@@ -31,8 +31,9 @@ class ReplayResults:
         self._scorer = Scorer(bundle.cloud.output)
         self.times_ns: range | None = None
         """If set, the only times to keep."""
-        self._rows = self._incomplete = 0
+        self._rows = self._incomplete = self._lacking = 0
         self._missing: Counter[str] = Counter()
+        self._missing_channels: Counter[str] = Counter()
         self._noted: list[tuple[str, Ints, Floats]] = []
         """Targets that wait to share a table, which is costly to make."""
         self._noted_rows = 0
@@ -86,10 +87,8 @@ class ReplayResults:
         for table in self._predictions.sorted():
             table = _highest_revisions(table)
             self._rows += table.height
-            self._incomplete += int((table["missing"].list.len() > 0).sum())
-            self._missing.update(
-                dict(table["missing"].explode().drop_nulls().value_counts().rows())
-            )
+            self._incomplete += _count(table["missing"], self._missing)
+            self._lacking += _count(table["missing_channels"], self._missing_channels)
             # Both come in one order, so the targets are read only as far as the predictions.
             while (waiting is None or _last_key(waiting) < _last_key(table)) and (
                 (more := next(targets, None)) is not None
@@ -112,6 +111,10 @@ class ReplayResults:
             "missing_share_by_device": {
                 it: self._missing[it] / rows for it in self._bundle.devices
             },
+            "missing_channels_share": self._lacking / rows,
+            "missing_share_by_channel": {
+                it: count / rows for it, count in self._missing_channels.most_common()
+            },
         }
 
     def _note(self, site: str, pairs: Iterable[tuple[Ints, Floats]]) -> None:
@@ -133,6 +136,13 @@ class ReplayResults:
             "target": np.concatenate(values),
         }
         self._targets.add(pl.DataFrame(columns))
+
+
+def _count(lists: pl.Series, by_name: Counter[str]) -> int:
+    """Count each name in a column of lists, and return how many rows have any."""
+    if rows := int((lists.list.len() > 0).sum()):
+        by_name.update(dict(sorted(lists.explode().drop_nulls().value_counts().rows())))
+    return rows
 
 
 def _highest_revisions(table: pl.DataFrame) -> pl.DataFrame:

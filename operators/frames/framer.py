@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from thinwire.operators.blocks import Bools, Evidence, Ints, Partials, Run
 
-MOST_SKIPPED = 0
+MOST_SKIPPED = 32
 """A longer gap ends a frame, since a run takes memory for the ticks that it skips."""
 
 _EVIDENCE = {True: bytes([Evidence.PRESENT]), False: bytes([Evidence.ABSENT])}

@@ -153,6 +153,14 @@ def extension_at(payload: bytes) -> int:
     return _evidence(payload, at)[1] if payload[0] & EVIDENCE else at
 
 
+def skipped_ticks(payload: bytes, header: Fields) -> int:
+    """Return how many ticks a sound frame skips."""
+    start, stop, _, flags, _, _ = header
+    if not flags & SKIPS:
+        return 0
+    return read_extension(payload, extension_at(payload), flags, stop - start).skipped.bit_count()
+
+
 def read_header(payload: bytes, seed: int | None, channels: int | None = None) -> Fields:
     """Return the fields of a `Header`, having tested the checksum if there is a `seed`."""
     if len(payload) < _SHORTEST:

@@ -3,6 +3,7 @@ import json
 from datetime import datetime
 from itertools import pairwise
 
+import numpy as np
 import polars as pl
 import pytest
 from sklearn.linear_model import LogisticRegression, RidgeClassifier
@@ -47,6 +48,8 @@ def test_the_lines_hold_what_the_table_does_whatever_the_names(model):
             ]
         ]
     ]
+    lacking = np.random.default_rng(0).random((len(bundle.inputs[0].channels), 30)) < 0.3
+    joined[1].runs[0] = joined[1].runs[0]._replace(lacking=lacking)
     (predictions,) = predict(Catalogue(bundle), 99, [Ready((2, bundle.id), joined, [])])
     write_text(to_table(predictions), table := io.BytesIO(), ".jsonl")
     text, borders = json_lines(predictions)

@@ -4,13 +4,14 @@ import json
 import re
 import struct
 import zlib
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from thinwire.operators.blocks import Run
-from thinwire.operators.frames.format import FrameFormat, peek
+from thinwire.operators.frames.format import FrameFormat
 from thinwire.operators.frames.tables import Tables, learn_tables
 from thinwire.operators.models.interfaces import code_type
 
@@ -103,12 +104,33 @@ def decode(known, payload):
         return byte if byte < 128 else byte - 128 + 128 * varint()
 
     flags, zigzag, count = next(rest), varint(), varint()
-    assert flags & 0xF0 == 0x40
+    assert flags & 0xC0 == 0x40
     repeats = varint() if flags & 4 else 0
     evidence = [3] * known["devices"]
     if flags & 8:
         packed = [next(rest) for _ in range(known["devices"] // 4 + 1)]
         evidence = [packed[n // 4] >> 2 * (n % 4) & 3 for n in range(known["devices"])]
+
+    def tick_set(form, count):
+        if form == 3:
+            bits = int.from_bytes(bytes(next(rest) for _ in range((count + 7) // 8)), "little")
+            return [bool(bits >> tick & 1) for tick in range(count)]
+        marks, inside, more = [], False, True
+        while more:
+            length, more = divmod(varint(), 2)
+            marks, inside = marks + [inside] * length, not inside
+        return marks + [inside] * (count - len(marks))
+
+    era, form = divmod(varint(), 4) if flags & 0x20 else (0, 0)
+    skipped = tick_set(form, count) if form else [False] * count
+    count -= sum(skipped)
+    lacking, channel, marks, more = [[] for _ in range(count)], -1, None, flags & 0x10
+    while more:
+        entry = varint()
+        channel, form, more = channel + 1 + entry // 8, entry // 2 % 4, entry % 2
+        marks = [True] * count if form == 0 else marks if form == 1 else tick_set(form, count)
+        for own in compress(lacking, marks):
+            own.append(channel)
     owners, tables, body = known["owners"], known["tables"], bytes(rest)
     sent = [c for c, o in enumerate(owners) if (3 in evidence if o < 0 else evidence[o] == 3)]
 
@@ -120,14 +142,17 @@ def decode(known, payload):
         ticks = [{c: uniform(tables["alphabets"][c]) for c in sent} for _ in range(count - repeats)]
     else:
         ticks = decode_with_tables(tables, body, sent, count - repeats)
+    carried = (
+        [tick.get(c, silent) for c, silent in enumerate(known["silence"])]
+        for tick in ticks[:1] * repeats + ticks
+    )
     return {
+        **({"era": era} if era else {}),
+        **({"lacking": lacking} if any(lacking) else {}),
         "start": -(zigzag + 1) // 2 if zigzag % 2 else zigzag // 2,
         "evidence": evidence,
         "holds": bool(flags & 2),
-        "ticks": [
-            [tick.get(c, silent) for c, silent in enumerate(known["silence"])]
-            for tick in ticks[:1] * repeats + ticks
-        ],
+        "ticks": [None if skip else next(carried) for skip in skipped],
     }
 
 
@@ -137,22 +162,32 @@ def frame_format(known):
         kinds = {"rows": np.uint32, "bounds": np.uint16}
         tables = Tables(**{k: np.array(v, kinds.get(k, np.int64)) for k, v in tables.items()})
     silence = np.array(known["silence"], code_type(tables and tables.alphabets))[:, None]
-    return FrameFormat(known["seed"], known["devices"], np.array(known["owners"]), silence, tables)
+    owners = np.array(known["owners"])
+    return FrameFormat(known["seed"], known["devices"], owners, silence, tables, known["channels"])
+
+
+def run_in(known, frame):
+    ticks, start = frame["ticks"], frame["start"]
+    partials = np.array([it or known["silence"] for it in ticks], frame_format(known).silence.dtype)
+    skipped, lacking = np.array([it is None for it in ticks]), None
+    if "lacking" in frame:
+        lacking = np.zeros((known["channels"], len(ticks)), bool)
+        for tick, channels in zip(np.flatnonzero(~skipped), frame["lacking"], strict=True):
+            lacking[channels, tick] = True
+    told = (bytes(frame["evidence"]), frame["holds"], frame.get("era", 0), lacking)
+    return Run(start, start + len(ticks), partials.T, *told, skipped if skipped.any() else None)
 
 
 @pytest.mark.parametrize(("known", "frame"), VECTORS)
 def test_the_page_is_enough_to_decode_a_vector(known, frame):
-    assert decode(known, bytes.fromhex(frame["payload"])).items() <= frame.items()
+    told = {key: value for key, value in frame.items() if key not in ("name", "payload")}
+    assert decode(known, bytes.fromhex(frame["payload"])) == told
 
 
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize(("known", "frame"), VECTORS)
 def test_thinwire_writes_and_reads_a_vector(known, frame, compiled):
-    frames, start = frame_format(known), frame["start"]
-    partials = np.array(frame["ticks"], frames.silence.dtype).T
-    run = Run(
-        start, start + len(frame["ticks"]), partials, bytes(frame["evidence"]), frame["holds"]
-    )
+    frames, run = frame_format(known), run_in(known, frame)
     (payload,) = frames.pack([run], compiled=compiled)
     assert payload.hex() == frame["payload"]
     np.testing.assert_equal(frames.unpack([payload], compiled=compiled), [run])
@@ -160,7 +195,7 @@ def test_thinwire_writes_and_reads_a_vector(known, frame, compiled):
 
 def test_the_vectors_show_every_flag_and_the_example_on_the_page():
     payloads = [bytes.fromhex(frame["payload"]) for known in FORMATS for frame in known["frames"]]
-    assert np.bitwise_or.reduce([peek(payload).flags for payload in payloads]) == 15
+    assert np.bitwise_or.reduce([payload[0] for payload in payloads]) == 0x7F
     (example,) = re.findall(r"^44 [0-9a-f ]+$", (DOCS / "frames.md").read_text(), re.MULTILINE)
     assert bytes.fromhex(example) in payloads
 
@@ -173,6 +208,7 @@ def test_the_page_is_enough_to_decode_random_frames(seed):
     codes = (np.rint(steps).cumsum(axis=1) % alphabets[:, None]).astype(code_type(alphabets))
     tables = learn_tables(codes, alphabets, np.zeros(2000, bool))
     known = {"seed": seed, "devices": 3, "owners": [0, 0, 1, 2, 2], "silence": [0] * 5}
+    known["channels"] = 0
     known["tables"] = {name: array.tolist() for name, array in vars(tables).items()}
     frames = frame_format(known)
     for start in range(0, 1900, 190):

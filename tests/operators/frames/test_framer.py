@@ -80,3 +80,17 @@ def test_on_change_speaks_when_a_channel_dies_or_returns_though_no_code_changes(
     ticks, codes = np.arange(30), np.ones(30, np.uint8)
     frames = frames_of(ticks, codes, codes > 0, (ticks >= 7) & (ticks < 20), [], 1, 100)
     assert outline(frames) == [(0, 1, True), (1, 7, True), (8, 13, True), (21, 9, False)]
+
+
+def test_skipped_ticks_do_not_end_a_frame():
+    ticks = np.flatnonzero(np.arange(180) % 4 != 2)
+    codes = ticks.astype(np.uint8)
+    frames = frames_of(ticks, codes, ticks >= 0, ticks < 0, range(len(ticks)), 60)
+    assert outline(frames) == [(0, 60, False), (60, 60, False), (120, 60, False)]
+
+
+def test_a_frame_whose_last_ticks_are_skipped_leaves_at_its_border():
+    framer = Framer(10)
+    assert not framer.push(np.arange(6), np.zeros((1, 6), np.uint8), np.ones(6, bool))
+    assert not framer.settle(9)
+    assert [it.run[:2] for it in framer.settle(10)] == [(0, 6)]
