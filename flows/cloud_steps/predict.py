@@ -106,10 +106,10 @@ def _predict_sets(
         decoded.append(partials)
         known.append([header[5] or node.frames.all_present for header in headers])
         channel = next(firsts)
-        for place in [place for place, header in enumerate(headers) if header[3] & LACKING]:
-            own, _ = node.frames.gaps(payloads[place], headers[place])
-            if own is not None and sound[place]:
-                lacks.append((channel, place, own))
+        for at in [at for at, header in enumerate(headers) if header[3] & LACKING]:
+            own, _ = node.frames.gaps(payloads[at], headers[at])
+            if own is not None and sound[at]:
+                lacks.append((channel, at, own))
         for place in () if all(sound) else np.flatnonzero(np.logical_not(sound)):
             known[-1][place] = bytes([Evidence.SILENT]) * len(node.devices)
             yield DeadLetter(sites[place], node.name, "malformed", MISFIT, payloads[place])
