@@ -25,7 +25,10 @@ def command(
     look_back: str | None,
     once: bool,
 ) -> None:
-    """Show each site's devices: last seen, lag, clock offset, bytes and missing share."""
+    """Show each site's devices: last seen, lag, clock offset, bytes and missing share.
+
+    Printed once, it exits with 1 if a site has gone quiet, or if no site has been heard.
+    """
     from thinwire.flows.status import watch
 
     wanted = set(jobs.sites_of(site, sites))
@@ -36,7 +39,7 @@ def command(
     if once or wants_json() or not sys.stdout.isatty():
         rows = next(views)
         result({"devices": rows}, _table(rows))
-        return
+        sys.exit(int(not rows or any(row["site_quiet_s"] for row in rows)))
     from rich.live import Live
     from rich.text import Text
 
@@ -70,6 +73,10 @@ def _table(rows: list[dict[str, Any]]) -> str:
 
 
 def _note(row: dict[str, Any]) -> str:
+    if row["site_quiet_s"]:
+        return f"the site has been quiet for {_span(row['site_quiet_s'])}"
+    if waiting := row["site_frames_waiting"]:
+        return f"{waiting:,} frames of the site wait: {row['refusal'] or 'see the log of `cloud`'}"
     if row["refusal"]:
         return f"refused: {row['refusal']}"
     if row["never_arrived"]:

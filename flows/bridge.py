@@ -21,13 +21,13 @@ from thinwire.runtime.monitor import monitor
 from thinwire.transport.kafka.cluster import KafkaCluster
 from thinwire.transport.kafka.reader import KafkaReader, extent_of
 from thinwire.transport.kafka.records import Delivery, pack_record, read_record
+from thinwire.transport.kafka.topic_settings import prepare_topic
 from thinwire.transport.kafka.writer import MAX_RECORD_BYTES, KafkaWriter
 from thinwire.transport.link import Endpoint
 from thinwire.transport.mqtt.connection import MqttBroker
 from thinwire.transport.receipts import Receipts
 from thinwire.transport.topics import Topics, sender_of
 
-FRAME_RETENTION_MS = 30 * 86_400_000
 MAX_WAITING_BYTES = 32 << 20
 FRAMES_A_RECORD = 256
 _BYTES_A_FRAME = 200
@@ -63,7 +63,7 @@ def run_bridge(
         filters = [f"$share/thinwire/{it}" for it in filters]
     with suppress(Stopped), ExitStack() as stack:
         stack.enter_context(monitor("bridge", counters, metrics))
-        patiently(lambda: ensure_frames_topic(cluster, topics, partitions), counters, stop)
+        patiently(lambda: prepare_topic(cluster, topics.kafka_frames, partitions), counters, stop)
         route = (
             Confirmer(broker, cluster, topics, sites, counters, stop)
             if receipts_only
@@ -74,12 +74,6 @@ def run_bridge(
         stack.enter_context(seldom_collecting())
         carry(route, pipeline.receipts_ns / 1e9, counters, stop)
     return counters.summary()
-
-
-def ensure_frames_topic(cluster: KafkaCluster, topics: Topics, partitions: int = 8) -> int:
-    return cluster.ensure_topic(
-        topics.kafka_frames, partitions=partitions, retention_ms=FRAME_RETENTION_MS
-    )
 
 
 def carry(route: "Route", receipts_s: float, counters: Counters, stop: threading.Event) -> None:
@@ -215,10 +209,8 @@ class Confirmer:
         self._counters = counters
         # Frames from before this start have no receipt, so devices will send them again.
         topic = topics.kafka_frames
-        self._offsets = patiently(lambda: extent_of(cluster, topic).stops, counters, stop)
-        self._reader = patiently(
-            lambda: KafkaReader(cluster, topic, self._offsets, counters), counters, stop
-        )
+        offsets = patiently(lambda: extent_of(cluster, topic).stops, counters, stop)
+        self._reader = KafkaReader(cluster, topic, offsets, counters, kept=True)
         self.connection = broker.connect((), lambda topic, payload, retained: None)
 
     def close(self) -> None:
@@ -227,7 +219,7 @@ class Confirmer:
 
     def safe(self, stopping: bool) -> Iterator[tuple[str, bytes]]:
         """Yield the frames that have appeared in Kafka."""
-        for partition in self._offsets:
+        for partition in self._reader.partitions:
             for record in map(read_record, self._reader.take(partition, 1 << 20)):
                 if not isinstance(record, Delivery):
                     self._counters.set_aside(record.cause, "kafka", record.detail)

@@ -14,7 +14,6 @@ from bytewax.dataflow import Dataflow, Stream
 
 from thinwire.bundle.bundle import BundleLike, load_bundle
 from thinwire.bundle.keys import parse_duration
-from thinwire.flows.bridge import ensure_frames_topic
 from thinwire.flows.cloud_steps.bundle_log import BundleLog
 from thinwire.flows.cloud_steps.catalogue import Catalogue
 from thinwire.flows.cloud_steps.check import FrameChecker
@@ -22,15 +21,24 @@ from thinwire.flows.cloud_steps.predict import ROWS_A_TEXT, Predictions, predict
 from thinwire.flows.cloud_steps.replies import require_way_back
 from thinwire.flows.cloud_steps.shard import Shard
 from thinwire.flows.cloud_steps.source import FrameSource
-from thinwire.flows.cloud_steps.state_folder import SHARDS, cluster_settings, recovery_in
-from thinwire.flows.cloud_steps.write import Outputs
+from thinwire.flows.cloud_steps.state_folder import (
+    SHARDS,
+    cluster_settings,
+    explaining_faults,
+    lanes_in,
+    recovery_in,
+)
+from thinwire.flows.cloud_steps.write import Outputs, site_notes
 from thinwire.runtime.counters import Counters
 from thinwire.runtime.lifecycle import STATE_FOLDER, Stopped, patiently, run_flow
 from thinwire.runtime.monitor import monitor
 from thinwire.runtime.sinks import DurableSink
+from thinwire.runtime.store import Store
 from thinwire.transport.kafka.cluster import KafkaCluster
 from thinwire.transport.kafka.reader import extent_of
 from thinwire.transport.kafka.records import DeadLetter
+from thinwire.transport.kafka.topic import KafkaTopic
+from thinwire.transport.kafka.topic_settings import PARTITIONS, prepare_topic
 from thinwire.transport.kafka.writer import KafkaWriter
 from thinwire.transport.mqtt.connection import MqttBroker
 from thinwire.transport.topics import Topics
@@ -68,7 +76,7 @@ def run_cloud(
 ) -> dict[str, Any]:
     """Emit predictions until `stop` is set, and return what was counted.
 
-    For a cluster, give every process the same `addresses` and `state`, and its own `process`.
+    For a cluster, give each process the same `addresses` and `state`, and its own `process`.
     """
     bundle, stop, counters = load_bundle(bundle), stop or threading.Event(), Counters()
     require_way_back(bundle, mqtt)
@@ -78,32 +86,39 @@ def run_cloud(
     broker = MqttBroker.from_url(mqtt) if mqtt else None
     settings = cluster_settings(addresses, process)
 
-    def prepare_topics() -> FrameSource:
-        partitions = ensure_frames_topic(cluster, topics)
-        cluster.ensure_topic(topics.kafka_predictions, partitions=partitions)
-        cluster.ensure_topic(topics.kafka_dead_letters, partitions=1)
-        extent = extent_of(cluster, topics.kafka_frames)
-        return FrameSource(
-            cluster, topics.kafka_frames, extent, counters, stop, pipeline=bundle.pipeline
-        )
+    def open_frames() -> FrameSource:
+        partitions = prepare_topic(cluster, topics.kafka_frames).partitions
+        prepare_topic(cluster, topics.kafka_predictions, partitions)
+        prepare_topic(cluster, topics.kafka_dead_letters)
+        topic, lanes = topics.kafka_frames, lanes_in(folder) or max(partitions, PARTITIONS)
+        extent, pipeline = extent_of(cluster, topic), bundle.pipeline
+        return FrameSource(cluster, topic, extent, counters, stop, pipeline=pipeline, lanes=lanes)
 
-    with suppress(Stopped), ExitStack() as stack:
+    def open_bundle_log() -> BundleLog:
+        opened = BundleLog(bundle, bundles, store, counters, stop)
+        opened.register()
+        return opened
+
+    with suppress(Stopped), explaining_faults(folder), ExitStack() as stack:
         stack.enter_context(monitor("cloud", counters, metrics))
-        recovery = stack.enter_context(recovery_in(folder, process))
-        source = stack.enter_context(closing(patiently(prepare_topics, counters, stop)))
-        bundle_log = patiently(lambda: BundleLog(bundle, cluster, counters, stop), counters, stop)
-        stack.enter_context(closing(bundle_log)).register()
+        # The store checks the folder's format version, and keeps a second copy of this process out.
+        store = stack.enter_context(closing(Store(folder / f"process-{process}.db")))
+        recovery = recovery_in(folder)
+        source = stack.enter_context(closing(patiently(open_frames, counters, stop)))
+        bundles = KafkaTopic(cluster, topics.kafka_bundles, counters, stop, kept=True)
+        stack.callback(bundles.close)
+        bundle_log = patiently(open_bundle_log, counters, stop)
         writer = stack.enter_context(closing(KafkaWriter(cluster, counters, stop)))
         path = Path(output) if output else None
         outputs = Outputs(
             topics, writer, counters, one_per_record=one_per_record, mqtt=broker, path=path
         )
         sink = DurableSink(stack.enter_context(closing(outputs)), process)
+        tell = patiently(lambda: site_notes(cluster, topics, writer), counters, stop)
 
         def open_shard(resumed: Any) -> Shard:
-            return stack.enter_context(
-                closing(Shard(bundle_log, wait_s, folder, resumed, counters))
-            )
+            shard = Shard(bundle_log, wait_s, folder, resumed, counters, tell=tell)
+            return stack.enter_context(closing(shard))
 
         flow = Dataflow("cloud")
         frames = op.input("frames", flow, source)
@@ -112,4 +127,5 @@ def run_cloud(
 
         log.info("predicting with bundle %s into %s", bundle.id, topics.kafka_predictions)
         run_flow(flow, recovery_config=recovery, **settings)
+        writer.flush()
     return counters.summary()

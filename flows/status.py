@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,13 +11,15 @@ from thinwire.bundle.keys import parse_duration
 from thinwire.flows.cloud_steps.bundle_log import bundle_log_of
 from thinwire.flows.cloud_steps.catalogue import Catalogue, Checked
 from thinwire.flows.cloud_steps.drift_watch import DriftWatch
+from thinwire.flows.cloud_steps.site_watch import quiet_after_s
+from thinwire.flows.cloud_steps.waiting import can_wait, require_credible
 from thinwire.operators.blocks import Evidence
-from thinwire.operators.errors import BadData
+from thinwire.operators.errors import BadData, UserError
 from thinwire.recordings.ordering.spool import site_order
 from thinwire.runtime.counters import Counters
 from thinwire.transport.kafka.cluster import KafkaCluster
 from thinwire.transport.kafka.reader import KafkaReader, extent_of, reached_by_user
-from thinwire.transport.kafka.records import Delivery, read_record
+from thinwire.transport.kafka.records import Delivery, SiteNote, read_record, read_site_note
 from thinwire.transport.notices import Notice, is_notice, read_notice
 from thinwire.transport.topics import Topics
 
@@ -36,6 +38,7 @@ class _Seen:
     present: _Ranges = field(default_factory=list)
     never_arrived: list[str] = field(default_factory=list)
     refusal: str | None = None
+    waiting: int = 0
     version: tuple[int, str] | tuple[None, None] = (None, None)
     """The newest that it has sent frames of."""
 
@@ -48,9 +51,10 @@ class Fleet:
         self._bundle = catalogue.base
         self._pipeline = catalogue.base.pipeline
         self._sites: dict[str, dict[str, _Seen]] = {}
+        self._notes: dict[str, SiteNote] = {}
         self._drift = DriftWatch(catalogue, Counters(quiet=True), most_stride=1)
 
-    def add(self, deliveries: list[Delivery]) -> None:
+    def add(self, deliveries: list[Delivery], now_ns: int = 0) -> None:
         checked = []
         for site, frames, arrived_ns in deliveries:
             for name, payload in frames:
@@ -63,18 +67,29 @@ class Fleet:
                         checked.append(self._catalogue.check(site, name, payload))
                         self._hear_all(checked[-1], arrived_ns or 0)
                         sender.refusal = None
+                        require_credible(self._catalogue, checked[-1], arrived_ns, now_ns)
                 except BadData as error:
                     sender.arrived_ns, sender.refusal = arrived_ns, str(error)
+                    sender.waiting += can_wait(error.cause, payload)
         self._drift.add(checked)
+
+    def add_note(self, note: SiteNote) -> None:
+        """Take what the cloud says of a site, which may have sent nothing for a long time."""
+        self._notes[note.site] = note
 
     def rows(self, now_ns: int) -> list[dict[str, Any]]:
         rows = []
+        for site, quiet_since_ns, waiting in self._notes.values():
+            if quiet_since_ns is not None or waiting:
+                self._seen(site, self._bundle.devices[0])
         for site in sorted(self._sites, key=site_order):
+            of_site = self._of_site(site, now_ns)
             expected = self._expected(self._sites[site])
             for device, seen in self._sites[site].items():
                 row = {"site": site, "device": device, "payload_bytes": seen.payload_bytes}
                 row |= dict.fromkeys(("last_seen_s", "lag_s", "clock_offset_s", "missing_share"))
                 row["generation"], row["bundle"] = seen.version
+                row |= of_site
                 row |= self._drift.figures(site, device)
                 if seen.arrived_ns is not None:
                     row["last_seen_s"] = (now_ns - seen.arrived_ns) / 1e9
@@ -86,6 +101,17 @@ class Fleet:
                     row["missing_share"] = lacked / _ticks(expected)
                 rows.append(row | {"never_arrived": seen.never_arrived, "refusal": seen.refusal})
         return rows
+
+    def _of_site(self, site: str, now_ns: int) -> dict[str, Any]:
+        devices, note = self._sites[site].values(), self._notes.get(site)
+        last_ns = max(seen.arrived_ns or 0 for seen in devices) or (note and note.quiet_since_ns)
+        quiet_s = (now_ns - last_ns) / 1e9 if last_ns else 0.0
+        # The cloud's count is the true one: it may lack the bundle that this command was given.
+        waiting = note.frames_waiting if note else sum(seen.waiting for seen in devices)
+        return {
+            "site_quiet_s": quiet_s if quiet_s > quiet_after_s(self._pipeline) else None,
+            "site_frames_waiting": waiting,
+        }
 
     def _seen(self, site: str, device: str) -> _Seen:
         if site not in self._sites:
@@ -161,21 +187,44 @@ def watch(
     bundle, cluster = load_bundle(bundle), KafkaCluster.from_address(kafka)
     default_ns = max(LOOK_BACK_NS, 3 * bundle.pipeline.quiet_ns)
     since_ns = time.time_ns() - (parse_duration(look_back) if look_back else default_ns)
-    topic = Topics(bundle.pipeline.name).kafka_frames
-    with reached_by_user():
-        _, starts, stops = extent_of(cluster, topic, since_ns)
-        reader = KafkaReader(cluster, topic, starts, Counters())
-    with closing(reader), bundle_log_of(bundle, kafka) as bundle_log:
+    topics = Topics(bundle.pipeline.name)
+    with reached_by_user(), ExitStack() as stack:
+        frames = stack.enter_context(closing(_Tail(cluster, topics.kafka_frames, since_ns)))
+        notes = None
+        # No cloud may have run yet, and a login need not have this topic.
+        with suppress(UserError):
+            notes = stack.enter_context(closing(_Tail(cluster, topics.kafka_sites)))
+        bundle_log = stack.enter_context(bundle_log_of(bundle, kafka))
         fleet, due_s = Fleet(bundle_log), 0.0
         while True:
-            records = [read_record(it) for number in starts for it in reader.take(number, 1 << 20)]
-            fleet.add([record for record in records if isinstance(record, Delivery)])
-            stops = {it: stop for it, stop in stops.items() if not reader.has_reached(it, stop)}
-            if not stops and time.monotonic() >= due_s:
+            bundle_log.refresh()
+            records = list(map(read_record, frames.take()))
+            fleet.add([it for it in records if isinstance(it, Delivery)], time.time_ns())
+            for record in notes.take() if notes else ():
+                if note := read_site_note(record.value or b""):
+                    fleet.add_note(note)
+            if not (frames.unread or (notes and notes.unread)) and time.monotonic() >= due_s:
                 yield fleet.rows(time.time_ns())
                 due_s = time.monotonic() + every_s
             elif not records:
                 time.sleep(0.02)
+
+
+class _Tail:
+    """A topic's records from some time on."""
+
+    def __init__(self, cluster: KafkaCluster, topic: str, since_ns: int | None = None) -> None:
+        _, starts, stops = extent_of(cluster, topic, since_ns)
+        self.unread = stops
+        """Where partitions ended at the start, for those that have not been read so far."""
+        self._reader = KafkaReader(cluster, topic, starts, Counters())
+        self.close = self._reader.close
+
+    def take(self) -> list[Any]:
+        reader = self._reader
+        records = [it for number in reader.partitions for it in reader.take(number, 1 << 20)]
+        self.unread = {n: end for n, end in self.unread.items() if not reader.has_reached(n, end)}
+        return records
 
 
 def status(bundle: BundleLike, *, kafka: str, look_back: str | None = None) -> list[dict[str, Any]]:

@@ -87,5 +87,9 @@ class Topics:
         return f"{self.name}.predictions"
 
     @property
+    def kafka_sites(self) -> str:
+        return f"{self.name}.sites"
+
+    @property
     def kafka_dead_letters(self) -> str:
         return f"{self.name}.dead-letters"

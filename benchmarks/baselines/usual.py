@@ -74,8 +74,7 @@ def run_usual(ends: Ends) -> None:
     readings = op.flat_map("parse", op.input("messages", flow, ends.source), parse)
     predictions = op.flat_map_batch("predict", op.stateful_map("join", readings, join), predict)
     op.output("write", op.key_on("here", predictions, lambda _: sink.key), sink)
-    with recovery_in(ends.state, 0) as recovery:
-        run_flow(flow, recovery_config=recovery)
+    run_flow(flow, recovery_config=recovery_in(ends.state))
 
 
 if __name__ == "__main__":

@@ -61,6 +61,9 @@ class Record(NamedTuple):
 class Stored(FrameSource):
     """The frames topic, and its own reader. Time starts at the first read."""
 
+    partitions = tuple(range(PARTITIONS))
+    is_open = True
+
     def __init__(self, schedule: Schedule, paced: bool) -> None:
         offsets = dict.fromkeys(range(PARTITIONS), 0)
         super().__init__(None, "", Extent("", offsets, offsets), Counters(), threading.Event())
@@ -88,6 +91,9 @@ class Stored(FrameSource):
             self.stop.set()
         return taken
 
+    def check(self) -> None:
+        pass
+
     def is_caught_up(self, partition: int) -> bool:
         waiting = self._records[partition]
         return not waiting or waiting[0].due_s > time.monotonic() - self._began_s
@@ -113,7 +119,7 @@ def run_thinwire(ends: Ends) -> None:
     bundle, catalogue, counters = ends.bundle, Catalogue(ends.bundle), Counters()
     wait_s = bundle.pipeline.wait_ns / 1e9
     with ExitStack() as stack:
-        recovery = stack.enter_context(recovery_in(ends.state, 0))
+        recovery = recovery_in(ends.state)
         sink = DurableSink(Outputs(Topics(bundle.pipeline.name), ends.writer, counters), 0)
 
         def open_shard(resumed: Any) -> Shard:

@@ -4,29 +4,32 @@ Each record's key is JSON with a `version` and a `kind`. A bundle is written in 
 An entry then says that a generation runs that bundle, and at which sites.
 """
 
-import tempfile
 import threading
 import time
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from itertools import count, takewhile
 from typing import NamedTuple
 
 import orjson
 
 from thinwire.bundle.bundle import Bundle, parse_bundle
+from thinwire.bundle.keys import format_duration
 from thinwire.flows.cloud_steps.catalogue import Catalogue
+from thinwire.operators.errors import UserError
 from thinwire.runtime.counters import Counters
-from thinwire.runtime.lifecycle import Stopped, patiently
+from thinwire.runtime.lifecycle import patiently
+from thinwire.runtime.store import Store
 from thinwire.transport.kafka.cluster import KafkaCluster
-from thinwire.transport.kafka.reader import KafkaReader, extent_of, reached_by_user
-from thinwire.transport.kafka.writer import MAX_RECORD_BYTES, KafkaWriter
+from thinwire.transport.kafka.reader import reached_by_user
+from thinwire.transport.kafka.topic import KafkaTopic, Topic
+from thinwire.transport.kafka.writer import MAX_RECORD_BYTES
 from thinwire.transport.topics import Topics
 
 VERSION = 1
 REREAD_AFTER_S = 1.0
 """Frames of an unknown generation cause a fresh look at most this often."""
-_PATIENCE_S = 5.0
-_BASES_TRIED = 3
+REFRESH_EVERY_S = 5.0
 _SITES_A_RECORD = 2000
 
 
@@ -38,114 +41,196 @@ class LogEntry(NamedTuple):
 
 
 class BundleLog(Catalogue):
-    """A catalogue that reads the topic again whenever it meets something new."""
+    """A catalogue that follows the topic.
+
+    It keeps a copy in `store`, and writes that back to a topic that has lost any of it.
+    """
 
     def __init__(
-        self, base: Bundle, cluster: KafkaCluster, counters: Counters, stop: threading.Event
+        self,
+        base: Bundle,
+        topic: Topic,
+        store: Store,
+        counters: Counters,
+        stop: threading.Event,
+        monotonic: Callable[[], float] = time.monotonic,
     ) -> None:
         super().__init__(base)
-        self._cluster, self._counters, self._stop = cluster, counters, stop
-        self._topic = Topics(base.pipeline.name).kafka_bundles
-        self.entries: list[LogEntry] = []
-        self._ids: dict[int, list[str]] = {}
+        self._topic, self._store, self._counters, self._stop = topic, store, counters, stop
+        self._monotonic = monotonic
+        self.entries = [LogEntry(*it) for it in store.get("entries") or ()]
+        """Each once, in the order in which they were last written."""
+        self._in_topic: list[LogEntry] = []
         self._bundles = {base.id: base}
         self._offset = 0
         self._read_s = 0.0
-        # Most bundles are never needed again, so their pieces wait on disk.
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        self._pieces: dict[str, dict[int, tuple[int, int]]] = {}
-        cluster.ensure_topic(self._topic, partitions=1, retention_ms=-1)
         self._read()
-
-    def close(self) -> None:
-        self._file.close()
 
     def bundle(self, bundle_id: str) -> Bundle:
         if bundle_id not in self._bundles:
-            if not any(entry.bundle_id == bundle_id for entry in self.entries):
+            if not self.has(bundle_id):
                 patiently(self._read, self._counters, self._stop)
-            content = bytearray()
-            for _, (offset, size) in sorted(self._pieces.get(bundle_id, {}).items()):
-                self._file.seek(offset)
-                content += self._file.read(size)
-            origin = f"bundle {bundle_id} in {self._topic}"
-            self._bundles[bundle_id] = parse_bundle(bytes(content), origin)
+            origin = f"bundle {bundle_id} in {self._topic.name}"
+            self._bundles[bundle_id] = parse_bundle(self._content(bundle_id), origin)
         return self._bundles[bundle_id]
 
     def has(self, bundle_id: str) -> bool:
-        return bundle_id in self._bundles or bundle_id in self._pieces
+        return bundle_id in self._bundles or any(it.bundle_id == bundle_id for it in self.entries)
+
+    def knows(self, generation: int) -> bool:
+        return not generation or any(it.generation == generation for it in self.entries)
 
     def ids(self, generation: int) -> list[str]:
-        if not generation:
-            # Devices that were started with an earlier bundle may still hold frames of it.
-            return list(dict.fromkeys([self.base.id, *self._ids.get(0, ())]))[:_BASES_TRIED]
-        if generation not in self._ids and time.monotonic() - self._read_s > REREAD_AFTER_S:
+        if not self.knows(generation) and self._monotonic() - self._read_s > REREAD_AFTER_S:
             patiently(self._read, self._counters, self._stop)
-        return self._ids.get(generation, [])[:1]
+        # A bundle may reach a device by a restart and the cloud by a rollout, or the other way.
+        newest = self.entries[::-1]
+        own = [it.bundle_id for it in newest if generation and it.generation == generation]
+        started_first = sorted(newest, key=lambda it: it.generation > 0)
+        return list(dict.fromkeys([*own, self.base.id, *(it.bundle_id for it in started_first)]))
+
+    def refresh(self) -> None:
+        if self._monotonic() - self._read_s > REFRESH_EVERY_S:
+            with suppress(ConnectionError):
+                self._read()
 
     def register(self) -> None:
         """Record that the cloud has started with the base bundle, unless that is known."""
-        if self._ids.get(0, [None])[0] != self.base.id:
+        started = [it.bundle_id for it in self.entries if not it.generation]
+        if started[-1:] != [self.base.id]:
             self.record(LogEntry(0, self.base.id, None), self.base)
 
     def record(self, entry: LogEntry, bundle: Bundle) -> None:
         """Write a bundle, unless it is there, and an entry for it."""
-        with closing(KafkaWriter(self._cluster, self._counters, self._stop)) as writer:
-
-            def send(value: bytes, **key: object) -> None:
-                writer.send(self._topic, orjson.dumps({"version": VERSION, **key}), value)
-
-            if not any(it.bundle_id == entry.bundle_id for it in self.entries):
-                content = bundle.to_bytes()
-                for number, at in enumerate(range(0, len(content), MAX_RECORD_BYTES)):
-                    piece = content[at : at + MAX_RECORD_BYTES]
-                    send(piece, kind="piece", bundle=entry.bundle_id, number=number)
-                    writer.flush()
-            for at in range(0, len(entry.sites or [None]), _SITES_A_RECORD):
-                sites = entry.sites and entry.sites[at : at + _SITES_A_RECORD]
-                fields = {"bundle": entry.bundle_id, "generation": entry.generation}
-                send(orjson.dumps(sites), kind="entry", **fields)
-            writer.flush()
+        if self.entries:
+            # A bundle that can no longer be read says nothing of the pipeline's target.
+            running = None
+            with suppress(UserError, ImportError):
+                running = _Target.of(self.bundle(self.entries[-1].bundle_id))
+            if running:
+                running.require(bundle)
+        self._topic.append(self._records([entry], lambda _: bundle.to_bytes()))
         self._read()
 
+    def _content(self, bundle_id: str) -> bytes:
+        pieces = (self._store.get(f"bundle/{bundle_id}/{number}") for number in count())
+        return b"".join(takewhile(bool, pieces))
+
+    def _records(
+        self, entries: list[LogEntry], content_of: Callable[[str], bytes]
+    ) -> Iterator[tuple[bytes, bytes]]:
+        def key(**fields: object) -> bytes:
+            return orjson.dumps({"version": VERSION, **fields})
+
+        written = {it.bundle_id for it in self._in_topic}
+        for generation, bundle_id, sites in entries:
+            content = b"" if bundle_id in written else content_of(bundle_id)
+            written.add(bundle_id)
+            for number, at in enumerate(range(0, len(content), MAX_RECORD_BYTES)):
+                piece = content[at : at + MAX_RECORD_BYTES]
+                yield key(kind="piece", bundle=bundle_id, number=number), piece
+            for at in range(0, len(sites or [None]), _SITES_A_RECORD):
+                some = orjson.dumps(sites and sites[at : at + _SITES_A_RECORD])
+                yield key(kind="entry", bundle=bundle_id, generation=generation), some
+
     def _read(self) -> None:
-        self._read_s = time.monotonic()
-        _, starts, stops = extent_of(self._cluster, self._topic)
-        if not starts[0] <= self._offset <= stops[0]:
-            self._offset = starts[0]
-        if self._offset == stops[0]:
-            return
-        offsets = {0: self._offset}
-        with closing(KafkaReader(self._cluster, self._topic, offsets, Counters())) as reader:
-            while not reader.has_reached(0, stops[0]):
-                for record in reader.take(0, 1 << 30):
-                    self._take(record.key, record.value)
-                    self._offset = record.offset + 1
-                time.sleep(0.002)
-                if self._stop.is_set() and time.monotonic() - self._read_s > _PATIENCE_S:
-                    raise Stopped
+        before = self.entries.copy()
+        try:
+            self._catch_up()
+            if lost := [it for it in self.entries if it not in self._in_topic]:
+                self._counters.warn(
+                    "bundles",
+                    f'"{self._topic.name}" has lost {len(lost)} of its entries. They are written '
+                    "again from the cloud's own copy",
+                )
+                self._topic.append(self._records(lost, self._content))
+                self._catch_up()
+        finally:
+            self._read_s = self._monotonic()
+            if self.entries != before:
+                self._store.put("entries", [tuple(it) for it in self.entries])
+                self.changed()
+
+    def _catch_up(self) -> None:
+        topic = self._topic
+        if topic.is_steady():
+            stop = topic.end(0)
+        else:
+            _, starts, stops = topic.open()
+            self._offset, stop, self._in_topic = starts[0], stops[0], []
+            topic.follow({0: self._offset})
+        while self._offset < stop:
+            records = topic.poll().get(0, ())
+            if not topic.is_steady():
+                self._catch_up()
+                return
+            for record in records:
+                self._take(record.key, record.value)
+            self._offset = topic.progress(0)[0]
 
     def _take(self, key: bytes, value: bytes) -> None:
         try:
             fields = orjson.loads(key)
             if fields["version"] != VERSION:
                 raise KeyError("version")
-            bundle_id = fields["bundle"]
             if fields["kind"] == "piece":
-                place = (self._file.seek(0, 2), self._file.write(value))
-                self._pieces.setdefault(bundle_id, {})[fields["number"]] = place
-            else:
-                self.entries.append(LogEntry(fields["generation"], bundle_id, orjson.loads(value)))
-                self._ids.setdefault(fields["generation"], []).insert(0, bundle_id)
-        except (orjson.JSONDecodeError, KeyError, TypeError):
+                self._keep(f"bundle/{fields['bundle']}/", fields["number"], value)
+                return
+            entry = LogEntry(int(fields["generation"]), str(fields["bundle"]), orjson.loads(value))
+            self.entries = [*(it for it in self.entries if it != entry), entry]
+            self._in_topic.append(entry)
+        except (KeyError, TypeError, ValueError):
             self._counters.set_aside(
-                "record", self._topic, f"expected a record of version {VERSION}"
+                "record", self._topic.name, f"expected a record of version {VERSION}"
             )
 
+    def _keep(self, prefix: str, number: int, piece: bytes) -> None:
+        if self._store.get(f"{prefix}{number}") != piece:
+            with self._store.transaction():
+                # Files with one id may differ in what no prediction depends on, and in length.
+                for name in () if number else self._store.names(prefix):
+                    self._store.put(name, None)
+                self._store.put(f"{prefix}{number}", piece)
 
-def bundle_log_of(bundle: Bundle, kafka: str) -> closing[BundleLog]:
-    """Open the bundle log of a bundle's pipeline for a command, which does not wait for Kafka."""
-    with reached_by_user():
-        return closing(
-            BundleLog(bundle, KafkaCluster.from_address(kafka), Counters(), threading.Event())
+
+class _Target(NamedTuple):
+    """What a bundle predicts. Two that differ in it would overwrite each other's predictions."""
+
+    column: str | None
+    horizon_ns: int
+    classes: frozenset[str]
+
+    @classmethod
+    def of(cls, bundle: Bundle) -> "_Target":
+        pipeline, classes = bundle.pipeline, frozenset(map(str, bundle.cloud.output.classes or ()))
+        return cls(pipeline.recording.target, pipeline.features.horizon_ns, classes)
+
+    def require(self, bundle: Bundle) -> None:
+        new = _Target.of(bundle)
+        if new.horizon_ns == self.horizon_ns and (
+            new.column == self.column
+            if new.column and self.column
+            else new.classes == self.classes or new.classes & self.classes
+        ):
+            return
+        raise UserError(
+            f'{bundle.pipeline.origin}: the pipeline "{bundle.pipeline.name}" already predicts '
+            f"{self}, and this bundle predicts {new}. Their predictions would mix, so give this "
+            "one another `name` in its pipeline file."
         )
+
+    def __str__(self) -> str:
+        kind = f"one of {', '.join(sorted(self.classes)[:5])}" if self.classes else "a number"
+        ahead = f" {format_duration(self.horizon_ns)} ahead" if self.horizon_ns else ""
+        return (f'"{self.column}"' if self.column else kind) + ahead
+
+
+@contextmanager
+def bundle_log_of(bundle: Bundle, kafka: str) -> Iterator[BundleLog]:
+    """Open the bundle log of a bundle's pipeline for a command, which does not wait for Kafka."""
+    name, counters = Topics(bundle.pipeline.name).kafka_bundles, Counters()
+    topic = KafkaTopic(KafkaCluster.from_address(kafka), name, counters, kept=True)
+    with closing(topic), closing(Store()) as store:
+        with reached_by_user():
+            bundle_log = BundleLog(bundle, topic, store, counters, threading.Event())
+        yield bundle_log

@@ -6,7 +6,7 @@ serial number and a pair of ticks for each busy site. The file may be ahead of t
 that Bytewax committed, so it also keeps the latest changes, and undoes them on resuming.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
@@ -14,22 +14,28 @@ from typing import Any
 
 from bytewax.operators import StatefulBatchLogic
 
-from thinwire.flows.cloud_steps.catalogue import Catalogue, ModelVersion
+from thinwire.flows.cloud_steps.catalogue import Catalogue, Checked, ModelVersion
 from thinwire.flows.cloud_steps.check import ShardBatch
 from thinwire.flows.cloud_steps.join import Ready, VersionJoin
-from thinwire.operators.blocks import Evidence
+from thinwire.flows.cloud_steps.site_watch import SiteWatch
+from thinwire.flows.cloud_steps.waiting import WaitingFrames
+from thinwire.operators.blocks import Evidence, Run
 from thinwire.operators.errors import UserError
+from thinwire.operators.features.live_order import Now
+from thinwire.operators.join.join import Join, Joined
 from thinwire.operators.join.storage import Changes, Entry
 from thinwire.runtime.counters import Counters
+from thinwire.runtime.lifecycle import read_clocks
 from thinwire.runtime.retention import revising_s
 from thinwire.runtime.store import DiskJoinStore, Store
-from thinwire.transport.kafka.records import CaughtUp, DeadLetter
+from thinwire.transport.kafka.records import CaughtUp, DeadLetter, SiteNote
 
 VERSION = 1
 UNDO_KEPT = 8
 """Bytewax reads on only once an epoch is committed, so it is never this many behind."""
 _MOST_CREDIT_S = 1.0
-_MODEL_VERSION = itemgetter(1)
+_LONG_AGO_S = 1e9
+_SITE, _MODEL_VERSION = itemgetter(0), itemgetter(1)
 
 
 class Shard(StatefulBatchLogic[ShardBatch, Ready | DeadLetter, dict[str, Any]]):
@@ -42,7 +48,11 @@ class Shard(StatefulBatchLogic[ShardBatch, Ready | DeadLetter, dict[str, Any]]):
         folder: Path | None,
         resumed: dict[str, Any] | None,
         counters: Counters,
+        *,
+        tell: Callable[[SiteNote], None] = lambda note: None,
+        clocks: Callable[[], Now] = read_clocks,
     ) -> None:
+        self._tell, self._clocks = tell, clocks
         self._catalogue = catalogue
         self._wait_s = wait_s
         self._folder = folder
@@ -52,6 +62,7 @@ class Shard(StatefulBatchLogic[ShardBatch, Ready | DeadLetter, dict[str, Any]]):
         """It runs only while every partition is caught up: being behind is not silence."""
         self._credit_s: dict[int, float] = {}
         self._joins: dict[ModelVersion, VersionJoin] = {}
+        self._used: set[ModelVersion] = set(resumed.get("used", ())) if resumed else set()
         self._name: str | None = None
         if resumed:
             self._open(resumed["name"])
@@ -67,12 +78,17 @@ class Shard(StatefulBatchLogic[ShardBatch, Ready | DeadLetter, dict[str, Any]]):
         if self._name is None:
             self._open(values[0].shard)
         clock_s, dead = self._clock_s, []
-        for _, frames, caught_up, letters in values:
-            for version, alike in groupby(frames, _MODEL_VERSION):
-                self._join_of(version).add(list(alike), self._clock_s)
+        for _, frames, caught_up, letters, early in values:
+            self._sites.hear(map(_SITE, frames))
+            self._add(frames)
             for idle in caught_up:
                 self._count_time(idle)
             dead += letters
+            for letter in early:
+                self._sites.hear([letter.site or ""])
+                dead += self._waiting.add(letter) if self._folder else [letter]
+        if self._clock_s > clock_s:
+            dead += self._look_again()
         for version_join in self._joins.values():
             dead += version_join.settle()
             if self._clock_s > clock_s:
@@ -92,9 +108,9 @@ class Shard(StatefulBatchLogic[ShardBatch, Ready | DeadLetter, dict[str, Any]]):
         return ended, self.RETAIN
 
     def snapshot(self) -> dict[str, Any]:
-        if changed := [
-            it for version_join in self._joins.values() for it in version_join.changes()
-        ]:
+        self._sites.save()
+        changed = [it for version_join in self._joins.values() for it in version_join.changes()]
+        if changed := changed + self._waiting.changes():
             self._serial += 1
             with self._store.transaction():
                 for join_store, changes in changed:
@@ -112,11 +128,30 @@ class Shard(StatefulBatchLogic[ShardBatch, Ready | DeadLetter, dict[str, Any]]):
             "name": self._name,
             "serial": self._serial,
             "clock_s": self._clock_s,
+            "used": sorted(self._used),
             "editions": {version: it.state() for version, it in self._joins.items()},
         }
 
+    def _monotonic_s(self) -> float:
+        return self._clocks().monotonic_ns / 1e9
+
+    def _add(self, frames: list[Checked]) -> None:
+        for version, alike in groupby(frames, _MODEL_VERSION):
+            self._join_of(version).add(list(alike), self._clock_s)
+
+    def _look_again(self) -> list[DeadLetter]:
+        """Do what waits for the cloud to be caught up, and return the frames that it gives up."""
+        self._catalogue.refresh()
+        now_ns = self._clocks().wall_ns
+        frames, dead = self._waiting.release(now_ns)
+        self._counters.counts["frames"] += len(frames)
+        self._add(frames)
+        self._sites.look(self._clock_s, now_ns, self._waiting.by_site)
+        return dead
+
     def _join_of(self, version: ModelVersion) -> VersionJoin:
         if (version_join := self._joins.get(version)) is None:
+            self._used.add(version)
             bundle = self._catalogue.bundle(version[1])
             version_join = self._joins[version] = VersionJoin(
                 version, bundle, self._wait_s, self._store
@@ -124,42 +159,75 @@ class Shard(StatefulBatchLogic[ShardBatch, Ready | DeadLetter, dict[str, Any]]):
         return version_join
 
     def _ready(self) -> list[Ready]:
-        ready = []
+        ready = self._take()
+        if len(self._used) > 1 and sum(self._share(*it[:2]) for it in ready if it.joined):
+            ready += self._take()
+        # Say nothing incomplete of a tick that another version has answered.
+        for taken in ready if len(self._joins) > 1 else ():
+            taken.joined[:] = [
+                it
+                for it in taken.joined
+                if not _is_incomplete(it) or not self._is_answered(taken.version, it)
+            ]
+        return [it for it in ready if it.joined or it.sets]
+
+    def _take(self) -> list[Ready]:
         for version_join in self._joins.values():
             if version_join.join.duplicates:
                 self._counters.counts["duplicate_frames"] += version_join.join.duplicates
                 version_join.join.duplicates = 0
-            taken = version_join.take()
-            # During a rollout, say nothing incomplete of a tick that another version has answered.
-            for other in self._joins.values():
-                if other is not version_join:
-                    taken.joined[:] = [
-                        it
-                        for it in taken.joined
-                        if min(it.evidence) >= Evidence.ABSENT
-                        or not other.join.is_complete(*it[:3])
-                    ]
-            if taken.joined or taken.sets:
-                ready.append(taken)
-        return ready
+        return [it.take() for it in self._joins.values()]
+
+    def _is_answered(self, version: ModelVersion, joined: Joined) -> bool:
+        others = (it.join for key, it in self._joins.items() if key != version)
+        return any(join.is_complete(*joined[:3]) for join in others)
+
+    def _share(self, version: ModelVersion, joined: list[Joined]) -> bool:
+        """Complete ticks with what other bundles of the generation hold. Return if any hold some.
+
+        Where two bundles leave a node as it was, nothing in its frames says which they are for.
+        They go to the likelier one, and the site's other frames may go to the other.
+        """
+        held = False
+        for other in sorted(self._used):
+            if other == version or other[0] != version[0] or not self._catalogue.has(other[1]):
+                continue
+            if not (slots := self._catalogue.shared_inputs(version[1], other[1])):
+                continue
+            ours, theirs = self._join_of(version).join, self._join_of(other).join
+            for site, start, stop, *_ in filter(_is_incomplete, joined):
+                if runs := theirs.open_runs(site, start, stop):
+                    held = True
+                    self._lend(site, runs, {b: a for a, b in slots.items()}, ours)
+                    self._lend(site, ours.open_runs(site, start, stop), slots, theirs)
+        return held
+
+    def _lend(
+        self, site: str, runs: list[tuple[int, Run]], slots: dict[int, int], to: Join
+    ) -> None:
+        duplicates = to.duplicates
+        for slot, run in runs:
+            if slot in slots:
+                to.add(site, slots[slot], run, self._clock_s, _LONG_AGO_S)
+        to.duplicates = duplicates
 
     def _count_time(self, idle: CaughtUp) -> None:
         credit = self._credit_s
-        earned_s = credit.get(idle.partition, 0) + idle.seconds
-        credit[idle.partition] = min(earned_s, _MOST_CREDIT_S)
-        if len(credit) == idle.partitions and (passed_s := min(credit.values())) > 0:
+        earned_s = credit.get(idle.lane, 0) + idle.seconds
+        credit[idle.lane] = min(earned_s, _MOST_CREDIT_S)
+        if len(credit) == idle.lanes and (passed_s := min(credit.values())) > 0:
             self._clock_s += passed_s
-            self._credit_s = {partition: left - passed_s for partition, left in credit.items()}
+            self._credit_s = {lane: left - passed_s for lane, left in credit.items()}
 
     def _open(self, name: str) -> None:
         path = self._folder and self._folder / f"join-{name}.db"
-        store = self._store = Store(path, write_ahead=True)
+        store = self._store = Store(path, write_ahead=True, clock=self._monotonic_s)
         self._name = name
         reached = store.get("serial") or 0
         if not self._serial <= reached <= self._serial + UNDO_KEPT:
             raise UserError(
                 f"{path}: this file is not the one that the recovery state was saved with. "
-                "All cloud processes need the same state folder, and it is restored as a whole."
+                "Restore the state folder as a whole, or move it aside to start again from Kafka."
             )
         with store.transaction():
             for serial in range(reached, self._serial, -1):
@@ -168,6 +236,13 @@ class Shard(StatefulBatchLogic[ShardBatch, Ready | DeadLetter, dict[str, Any]]):
                     DiskJoinStore(store, scope).apply(changes)
                 store.put(f"undo/{serial}", None)
                 store.put("serial", serial - 1)
+        pipeline = self._catalogue.base.pipeline
+        self._waiting = WaitingFrames(self._catalogue, store, self._counters)
+        self._sites = SiteWatch(pipeline, store, self._counters, self._tell, self._clock_s)
+
+
+def _is_incomplete(joined: Joined) -> bool:
+    return min(joined.evidence) < Evidence.ABSENT
 
 
 def _undoing(join_store: DiskJoinStore, changes: Changes) -> tuple[Any, ...]:

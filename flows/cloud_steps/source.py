@@ -1,4 +1,9 @@
-"""The frames topic as a Bytewax source, with the time for which it has been caught up."""
+"""The frames topic as a Bytewax source, with the time for which it has been caught up.
+
+Bytewax asks for a source's parts only once, and needs the same ones for as long as its state
+lives, while a topic may gain partitions or come back with fewer. So its parts are a fixed number
+of lanes, and each partition belongs to the lane of its number's remainder.
+"""
 
 import threading
 import time
@@ -9,15 +14,15 @@ from bytewax.inputs import FixedPartitionedSource, StatefulSourcePartition
 
 from thinwire.bundle.pipeline import Pipeline
 from thinwire.runtime.counters import Counters
-from thinwire.runtime.lifecycle import patiently
 from thinwire.transport.kafka.cluster import KafkaCluster
-from thinwire.transport.kafka.reader import Extent, KafkaReader
+from thinwire.transport.kafka.position import Position
+from thinwire.transport.kafka.reader import Extent, KafkaReader, Reader
 from thinwire.transport.kafka.records import CaughtUp, DeadLetter, Delivery, read_record
 
-VERSION = 1
+VERSION = 2
 CAUGHT_UP_EVERY_S = 0.2
 ROUND_S = 0.02
-_AT_ONCE = datetime.fromtimestamp(0, UTC)
+_AT_ONCE = datetime(1900, 1, 1, tzinfo=UTC)
 BATCH_BYTES = 256 << 10
 _BATCH_TICKS = 250_000
 _SMALLEST_FRAME_BYTES = 20
@@ -26,23 +31,67 @@ _SMALLEST_FRAME_BYTES = 20
 Fetched = Delivery | DeadLetter | CaughtUp
 
 
+class Lane:
+    """One of so many `lanes`. It reads no clock and never waits."""
+
+    def __init__(self, number: int, lanes: int, batch_bytes: int = BATCH_BYTES) -> None:
+        self.number, self._lanes, self._batch_bytes = number, lanes, batch_bytes
+        self.has_backlog = False
+        self._all: tuple[int, ...] | None = None
+        self._own: list[int] = []
+        self._reported_s: float | None = None
+
+    def resume(self, state: dict[str, Any] | None) -> dict[int, Position]:
+        """Return the positions in a snapshot. In version 1, a lane was one partition."""
+        if state and state["version"] == 1:
+            return {self.number: Position(state["topic_id"], state["offset"])}
+        return {number: Position(*it) for number, it in state["positions"].items()} if state else {}
+
+    def snapshot(self, positions: dict[int, Position]) -> dict[str, Any]:
+        own = {n: tuple(it) for n, it in positions.items() if n % self._lanes == self.number}
+        return {"version": VERSION, "positions": own}
+
+    def read(self, reader: Reader, now_s: float) -> list[Fetched]:
+        """Return what the reader has for this lane, at a time on the monotonic clock."""
+        reader.check()
+        if (partitions := reader.partitions) is not self._all:
+            self._all = partitions
+            self._own = [it for it in partitions if it % self._lanes == self.number]
+        records = []
+        for partition in self._own:
+            records += reader.take(partition, self._batch_bytes // len(self._own) + 1)
+        self.has_backlog = sum(len(it.value or b"") for it in records) >= self._batch_bytes // 4
+        batch: list[Fetched] = list(map(read_record, records))
+        if self._reported_s is None:
+            self._reported_s = now_s
+        waited_s = now_s - self._reported_s
+        if (
+            waited_s >= CAUGHT_UP_EVERY_S
+            and reader.is_open
+            and all(map(reader.is_caught_up, self._own))
+        ):
+            self._reported_s = now_s
+            batch.append(CaughtUp(self.number, self._lanes, min(waited_s, 2 * CAUGHT_UP_EVERY_S)))
+        return batch
+
+
 class _Rounds:
-    """Has a process's partitions read together, so that they share the fixed costs of a batch.
+    """Has a process's lanes read together, so that they share the fixed costs of a batch.
 
     Left to wait, Bytewax would wake every millisecond. It runs the whole flow between two reads
-    of a partition, so sleeping once for each round, and not for each partition, holds nothing up.
+    of a lane, so sleeping once for each round, and not for each lane, holds nothing up.
     """
 
     def __init__(self) -> None:
         self._entered: set[int] = set()
         self._next_s = 0.0
 
-    def enter(self, partition: int) -> None:
-        if partition in self._entered:
+    def enter(self, lane: int) -> None:
+        if lane in self._entered:
             time.sleep(max(self._next_s - time.monotonic(), 0))
             self._entered.clear()
             self._next_s = time.monotonic() + ROUND_S
-        self._entered.add(partition)
+        self._entered.add(lane)
 
     def hurry(self) -> None:
         """Start the next round at once, because there is a backlog."""
@@ -50,7 +99,7 @@ class _Rounds:
 
 
 class FrameSource(FixedPartitionedSource[Fetched, Any]):
-    """Reads from the start of `extent`, to its end if `bounded` and otherwise until `stop`."""
+    """Reads just the records of `extent` if `bounded`, and otherwise all until `stop`."""
 
     def __init__(
         self,
@@ -62,95 +111,91 @@ class FrameSource(FixedPartitionedSource[Fetched, Any]):
         *,
         bounded: bool = False,
         pipeline: Pipeline | None = None,
+        lanes: int | None = None,
     ) -> None:
         self._cluster = cluster
         self._topic = topic
         self.extent = extent
         self._counters = counters
         self.stop = stop
-        self.bounded = bounded
+        self._bounded = bounded
+        self._lanes = lanes or len(extent.starts)
         # Sensors that stand still make frames of many ticks and few bytes.
         ticks = pipeline.quiet_ns // pipeline.hop_ns if pipeline else 1
-        self.batch_bytes = min(_BATCH_TICKS // ticks * _SMALLEST_FRAME_BYTES, BATCH_BYTES)
-        self.rounds = _Rounds()
-        self._offsets: dict[int, int] = {}
+        self._batch_bytes = min(_BATCH_TICKS // ticks * _SMALLEST_FRAME_BYTES, BATCH_BYTES)
+        self._rounds = _Rounds()
+        self._built: set[int] = set()
+        self._positions: dict[int, Position] = {}
         self._reader: KafkaReader | None = None
 
     def list_parts(self) -> list[str]:
-        return [str(number) for number in self.extent.starts]
+        return [str(number) for number in range(self._lanes)]
 
-    def build_part(self, step_id: str, for_part: str, resume_state: Any) -> "_Partition":
-        number = int(for_part)
-        offset = self.extent.starts[number]
-        if resume_state and resume_state["topic_id"] == self.extent.topic_id:
-            offset = resume_state["offset"]
-        elif resume_state:
-            self._counters.warn(
-                "topic", f'"{self._topic}" is a new topic, and is read from its start'
-            )
-        self._offsets[number] = offset
-        # Bytewax builds partitions as their state loads, so a reader may already have begun.
+    def build_part(self, step_id: str, for_part: str, resume_state: Any) -> "_Part":
+        # Bytewax builds parts as their state loads, so a reader may already have begun.
         self.close()
-        return _Partition(self, number, self._offsets)
+        lane = Lane(number := int(for_part), self._lanes, self._batch_bytes)
+        self._built.add(number)
+        self._positions |= lane.resume(resume_state)
+        if self._bounded:
+            self._positions[number] = Position(self.extent.topic_id, self.extent.starts[number])
+        return _Part(self, lane)
 
-    def reader(self) -> KafkaReader:
-        """Return the one reader that this process's partitions share."""
+    def reader(self) -> Reader:
+        """Return the one reader that this process's lanes share."""
         if self._reader is None:
-            self._reader = patiently(
-                lambda: KafkaReader(self._cluster, self._topic, self._offsets, self._counters),
+            built = self._built.copy()
+            self._reader = KafkaReader(
+                self._cluster,
+                self._topic,
+                self._positions,
                 self._counters,
-                self.stop,
+                lambda it: (it if self._bounded else it % self._lanes) in built,
+                kept=not self._bounded,
             )
         self._counters.alive_at = time.monotonic()
         return self._reader
 
+    def positions(self) -> dict[int, Position]:
+        return self._reader.positions if self._reader else self._positions
+
+    def next_batch(self, lane: Lane) -> list[Fetched]:
+        if self.stop.is_set():
+            raise StopIteration
+        self._rounds.enter(lane.number)
+        if self._bounded:
+            return self._next_of_extent(lane.number)
+        batch = lane.read(self.reader(), time.monotonic())
+        if lane.has_backlog:
+            self._rounds.hurry()
+        return batch
+
     def close(self) -> None:
         if self._reader:
             self._reader.close()
-            self._reader = None
+            self._positions, self._reader = self._reader.positions.copy(), None
+
+    def _next_of_extent(self, partition: int) -> list[Fetched]:
+        reader, stops = self.reader(), self.extent.stops
+        if all(reader.has_reached(*it) for it in stops.items()):
+            self.close()
+            self.stop.set()
+            raise StopIteration
+        # What came since is not wanted, but must not fill the reader.
+        if records := reader.take(partition, self._batch_bytes):
+            self._rounds.hurry()
+        return [read_record(it) for it in records if it.offset < stops[partition]]
 
 
-class _Partition(StatefulSourcePartition[Fetched, Any]):
-    def __init__(self, source: FrameSource, number: int, offsets: dict[int, int]) -> None:
-        self._source = source
-        self._number = number
-        self._offsets = offsets
-        self._reported_s = time.monotonic()
+class _Part(StatefulSourcePartition[Fetched, Any]):
+    def __init__(self, source: FrameSource, lane: Lane) -> None:
+        self._source, self._lane = source, lane
 
     def next_batch(self) -> list[Fetched]:
-        source, number = self._source, self._number
-        if source.stop.is_set():
-            raise StopIteration
-        stops = source.extent.stops
-        if source.bounded and all(offset >= stops[it] for it, offset in self._offsets.items()):
-            source.close()
-            raise StopIteration
-        source.rounds.enter(number)
-        reader, end = source.reader(), stops[number]
-        if source.bounded and (self._offsets[number] >= end or reader.has_reached(number, end)):
-            # What came since is not wanted, but must not fill the reader.
-            self._offsets[number] = end
-            reader.take(number, BATCH_BYTES)
-            return []
-        records = reader.take(number, source.batch_bytes)
-        if sum(len(record.value or b"") for record in records) >= source.batch_bytes // 4:
-            source.rounds.hurry()
-        if records:
-            self._offsets[number] = records[-1].offset + 1
-        batch: list[Fetched] = [
-            read_record(record) for record in records if not source.bounded or record.offset < end
-        ]
-        waited_s = time.monotonic() - self._reported_s
-        if waited_s >= CAUGHT_UP_EVERY_S and not source.bounded and reader.is_caught_up(number):
-            self._reported_s += waited_s
-            batch.append(
-                CaughtUp(number, len(source.extent.starts), min(waited_s, 2 * CAUGHT_UP_EVERY_S))
-            )
-        return batch
+        return self._source.next_batch(self._lane)
 
     def next_awake(self) -> datetime:
         return _AT_ONCE
 
     def snapshot(self) -> Any:
-        topic_id = self._source.extent.topic_id
-        return {"version": VERSION, "topic_id": topic_id, "offset": self._offsets[self._number]}
+        return self._lane.snapshot(self._source.positions())

@@ -1,6 +1,9 @@
 """The cloud's state folder, and its place in a cluster."""
 
+import pickle
 import re
+import shutil
+import sqlite3
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -10,27 +13,100 @@ from typing import Any
 from bytewax.recovery import RecoveryConfig, init_db_dir
 
 from thinwire.operators.errors import UserError
-from thinwire.runtime.store import Store
+from thinwire.runtime.lifecycle import Stopped
 
 SHARDS = 16
 """Sites are divided among this many joins, which is also the most processes that can help."""
 
 _ADDRESS = re.compile(r"(?:([^\s,]+):)?(\d{1,5})")
+_RECOVERY = "recovery/part-0.sqlite3"
+_LEAST_FREE_BYTES = 1 << 20
+
+
+def recovery_in(folder: Path) -> RecoveryConfig:
+    """Return Bytewax's recovery settings, making its files on first use."""
+    recovery = folder / "recovery"
+    if not recovery.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        # Made aside and moved in whole, since other processes may be starting too.
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            (draft := Path(scratch) / "recovery").mkdir()
+            init_db_dir(draft, 1)  # type: ignore[no-untyped-call]
+            with suppress(OSError):
+                draft.rename(recovery)
+    return RecoveryConfig(recovery)  # type: ignore[no-untyped-call]
+
+
+def lanes_in(folder: Path) -> int:
+    """Return how many parts the source had when this state was saved, or 0 for new state."""
+    query = "SELECT max(state_key + 1) FROM snaps WHERE step_id = 'cloud.frames'"
+    with closing(_existing(folder / _RECOVERY)) as db:
+        return db.execute(query).fetchone()[0] or 0
 
 
 @contextmanager
-def recovery_in(folder: Path, process: int) -> Iterator[RecoveryConfig]:
-    """Yield Bytewax's recovery settings, making the folder's contents on first use."""
-    # The store checks the folder's format version, and keeps a second copy of this process out.
-    with closing(Store(folder / f"process-{process}.db")):
-        recovery = folder / "recovery"
-        if not recovery.exists():
-            # Made aside and moved in whole, since other processes may be starting too.
-            with tempfile.TemporaryDirectory(dir=folder) as scratch, suppress(OSError):
-                (draft := Path(scratch) / "recovery").mkdir()
-                init_db_dir(draft, 1)  # type: ignore[no-untyped-call]
-                draft.rename(recovery)
-        yield RecoveryConfig(recovery)  # type: ignore[no-untyped-call]
+def explaining_faults(folder: Path) -> Iterator[None]:
+    """Turn a failure into one line, if the folder's disk is full or a file in it is damaged.
+
+    Bytewax's panics do not say which it is, so this looks for itself. Nothing is salvaged: with
+    part of a file gone, the saved offsets would skip frames that Kafka can give again.
+    """
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit, Stopped):
+        raise
+    except BaseException as error:
+        causes = list(_causes(error))
+        if isinstance(error, UserError | OSError) and not any(
+            isinstance(it, sqlite3.Error) for it in causes
+        ):
+            raise
+        if _is_full(folder) or any("database or disk is full" in str(it) for it in causes):
+            raise OSError(
+                f"{folder}: the disk is full. Make room, and start again. Nothing is lost while "
+                "Kafka keeps the frames."
+            ) from error
+        is_garbled = any(
+            isinstance(it, pickle.UnpicklingError) or "marshal data" in str(it) for it in causes
+        )
+        if damaged := _damaged(folder) or (is_garbled and folder):
+            raise OSError(
+                f"{damaged}: the state is damaged. Move the folder {folder} aside and start again. "
+                "The cloud then predicts anew from all the frames that Kafka holds."
+            ) from error
+        raise
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _existing(path: Path) -> sqlite3.Connection:
+    return sqlite3.connect(f"{path.resolve().as_uri()}?mode=rw", 2, uri=True)
+
+
+def _is_full(folder: Path) -> bool:
+    return folder.exists() and shutil.disk_usage(folder).free < _LEAST_FREE_BYTES
+
+
+def _damaged(folder: Path) -> Path | None:
+    tables = dict.fromkeys(folder.glob("*.db"), "named")
+    if (folder / _RECOVERY).parent.exists():
+        tables[folder / _RECOVERY] = "snaps"
+    for path, table in tables.items():
+        try:
+            with closing(_existing(path)) as db:
+                db.execute(f"SELECT 1 FROM {table} LIMIT 1")
+                if db.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
+                    return path
+        except sqlite3.Error as error:
+            # Another process of the cluster has it open, or the fault is one of rights.
+            is_sound = error.sqlite_errorname.startswith(("SQLITE_BUSY", "SQLITE_READONLY"))
+            if not is_sound and not (error.sqlite_errorname == "SQLITE_CANTOPEN" and path.exists()):
+                return path
+    return None
 
 
 def cluster_settings(addresses: Sequence[str], process: int) -> dict[str, Any]:

@@ -1,10 +1,11 @@
 """Where a deployed cloud writes: Kafka, and on request MQTT and a file."""
 
 import csv
+import logging
 import os
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import groupby, pairwise
 from operator import itemgetter
 from pathlib import Path
@@ -18,7 +19,9 @@ from thinwire.operators.errors import UserError
 from thinwire.operators.join.revisions import account
 from thinwire.recordings.writer import write_text
 from thinwire.runtime.counters import Counters
-from thinwire.transport.kafka.records import DeadLetter
+from thinwire.transport.kafka.cluster import KafkaCluster
+from thinwire.transport.kafka.records import DeadLetter, SiteNote
+from thinwire.transport.kafka.topic_settings import prepare_topic
 from thinwire.transport.kafka.writer import MAX_RECORD_BYTES, KafkaWriter
 from thinwire.transport.mqtt.connection import MqttBroker, MqttConnection
 from thinwire.transport.topics import Topics
@@ -26,6 +29,20 @@ from thinwire.transport.topics import Topics
 MAX_UNSENT_MESSAGES = 100_000
 _TAIL_BYTES = 1 << 20
 _CSV_START, _JSON_START = b"site,time,prediction,", b'{"site":'
+
+log = logging.getLogger(__name__)
+
+
+def site_notes(
+    cluster: KafkaCluster, topics: Topics, kafka: KafkaWriter
+) -> Callable[[SiteNote], None]:
+    """Return what writes notes for `status`. Predictions do not depend on the right to do so."""
+    try:
+        prepare_topic(cluster, topics.kafka_sites)
+    except UserError as error:
+        log.warning("%s Until then, `status` sees only the sites of its look-back", error)
+        return lambda note: None
+    return lambda note: kafka.send(topics.kafka_sites, note.site.encode(), note.to_json())
 
 
 class Outputs:
@@ -117,7 +134,7 @@ class GrowingFile:
     """A CSV or JSON Lines file that is only ever added to."""
 
     def __init__(self, path: Path) -> None:
-        self._suffix = path.suffix.lower()
+        self._path, self._suffix = path, path.suffix.lower()
         if self._suffix not in (".jsonl", ".ndjson", ".csv"):
             raise UserError(
                 f"{path}: expected a name that ends in .jsonl or .csv, which can be added to. "
@@ -138,6 +155,29 @@ class GrowingFile:
         self._file.truncate(start + self._file.read().rfind(b"\n") + 1)
 
     def write(self, predictions: Predictions, lines: Iterable[bytes]) -> None:
+        with self._explained():
+            self._write(predictions, lines)
+
+    def flush(self) -> None:
+        with self._explained():
+            os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        # Only the rest of a write that has failed, and been reported, can be left to fail.
+        with suppress(OSError):
+            self._file.close()
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise OSError(
+                f"{self._path}: cannot add predictions: {error.strerror or error}. Make room, or "
+                "give -o another file, and start again. Nothing is lost."
+            ) from error
+
+    def _write(self, predictions: Predictions, lines: Iterable[bytes]) -> None:
         if self._suffix == ".csv":
             table = to_table(predictions)
             # A later bundle may have other classes, but a CSV file keeps its first header.
@@ -150,9 +190,3 @@ class GrowingFile:
         else:
             self._file.write(b"\n".join([*lines, b""]))
         self._file.flush()
-
-    def flush(self) -> None:
-        os.fsync(self._file.fileno())
-
-    def close(self) -> None:
-        self._file.close()

@@ -205,7 +205,7 @@ def test_held_codes_are_assumed_on_time_and_withdrawn_when_the_device_dies(site)
     assert len(assumed) <= len(site.predictions.finals()) - 2 <= 50
 
 
-def test_junk_and_other_bundles_go_to_dead_letters_and_the_log_stays_short(site, caplog):
+def test_junk_is_a_dead_letter_and_another_bundle_waits_and_the_log_stays_short(site, caplog):
     letters = site.stack.enter_context(reading(site.kafka, f"{site.name}.dead-letters", 1))
     other = site.use(kind="linear").bundle
     site.use().bridge()
@@ -220,15 +220,16 @@ def test_junk_and_other_bundles_go_to_dead_letters_and_the_log_stays_short(site,
     run_edge(
         other, sites=SITES, nodes=["c"], source=source, mqtt=site.mosquitto.url, state=site.folder
     )
-    wait_until(lambda: len(letters.all()) > 2000)
-    assert {letters.all()[-1][key] for key in ("node", "cause")} == {"c", "checksum"}
-    assert "bundle" in status(site.bundle, kafka=site.kafka.address)[2]["refusal"]
+    row = lambda: status(site.bundle, kafka=site.kafka.address)[2]  # noqa: E731
+    wait_until(lambda: row()["site_frames_waiting"] == 6)
+    assert "bundle" in row()["refusal"]
+    assert len(letters.all()) == 2000
     site.send("c")
     site.assert_ends_as_replay()
     assert len([it for it in caplog.records if it.levelname == "WARNING"]) < 10
 
 
-def test_a_clock_that_is_hours_ahead_is_refused_and_shown_and_harms_nobody(site):
+def test_a_clock_that_is_hours_ahead_waits_and_is_shown_and_harms_nobody(site):
     start = time.time_ns() // sensors.STEP_NS * sensors.STEP_NS - 6 * 10**9
     ticks = pl.int_range(pl.len()).over("site") * sensors.STEP_NS
     now = ROWS.with_columns(time=(start + ticks).cast(pl.Datetime("ns", "UTC")))
@@ -243,7 +244,7 @@ def test_a_clock_that_is_hours_ahead_is_refused_and_shown_and_harms_nobody(site)
     assert offsets == pytest.approx([0, 0, 8 * 3600] * 2, abs=30)
     site.send("c", rows=now)
     site.assert_ends_as_replay(now)
-    assert cloud.stop()["set_aside"]["clock"] >= 12
+    assert cloud.stop()["frames_waiting"] >= 12
 
 
 def test_a_gateway_whose_own_clock_is_ahead_sends_all_the_same_and_is_shown(site):

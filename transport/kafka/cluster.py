@@ -3,15 +3,17 @@
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer, errors
+from kafka.admin import ConfigResource
 
 from thinwire.operators.errors import UserError
 from thinwire.transport.credentials import Credentials, flag
+from thinwire.transport.kafka.kafka_internals import forbid_topic_creation
 from thinwire.transport.kafka.login import check_login
 
 PREFIX = "THINWIRE_KAFKA"
@@ -20,6 +22,12 @@ TIMEOUT_MS = 10_000
 _SERVER = re.compile(
     r"(?:\[([0-9A-Fa-f:.]+)\]|((?:[\w-]{1,63}\.)*[\w-]{1,63}\.?)):(\d{1,5})", re.ASCII
 )
+
+
+class TopicFacts(NamedTuple):
+    topic_id: str
+    """Differs between topics that had the same name."""
+    partitions: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,10 +102,16 @@ class KafkaCluster:
         return self._client(KafkaAdminClient, {})
 
     def ensure_topic(
-        self, name: str, *, partitions: int = 8, retention_ms: int | None = None
+        self,
+        name: str,
+        *,
+        partitions: int = 8,
+        retention_ms: int | None = None,
+        settings: Mapping[str, str] | None = None,
     ) -> int:
         """Create a topic unless it exists, and return how many partitions it has."""
         configs = {} if retention_ms is None else {"retention.ms": str(retention_ms)}
+        configs |= settings or {}
         wanted = {name: {"num_partitions": partitions, "configs": configs}}
         deadline = time.monotonic() + TIMEOUT_MS / 1000
         with closing(self.admin()) as admin, self._translated(name):
@@ -116,16 +130,28 @@ class KafkaCluster:
                 else:
                     time.sleep(0.02)
 
-    def topic_id(self, name: str) -> str:
-        """Return what tells a topic from others that had the same name."""
+    def describe(self, name: str) -> TopicFacts | None:
+        """Return None if there is no such topic."""
         with closing(self.admin()) as admin, self._translated(name):
             (topic,) = admin.describe_topics([name])
-        return str(topic.get("topic_id"))
+            if (error := errors.for_code(topic["error_code"])) is errors.NoError:
+                return TopicFacts(str(topic.get("topic_id")), len(topic["partitions"]))
+            if error is not errors.UnknownTopicOrPartitionError:
+                raise error
+        return None
+
+    def settings_of(self, name: str) -> dict[str, str]:
+        """Return a topic's settings, or none if this login may not see them."""
+        with closing(self.admin()) as admin, self._translated():
+            found = admin.describe_configs([ConfigResource("topic", name)], config_filter="all")
+        return {key: it["value"] for key, it in found["topic"][name].items() if it["value"]}
 
     def _data_client(self, kind: type, settings: dict[str, Any]) -> Any:
         # A topic that the broker made on demand would have its default of one partition.
         shared = {"metrics_enabled": False, "allow_auto_create_topics": False}
-        return self._client(kind, shared | settings)
+        client = self._client(kind, shared | settings)
+        forbid_topic_creation(client)
+        return client
 
     def _client(self, kind: type, settings: dict[str, Any]) -> Any:
         self._check_login()

@@ -46,11 +46,33 @@ class DeadLetter(NamedTuple):
 
 
 class CaughtUp(NamedTuple):
-    """One of so many partitions has had nothing more to give for a further `seconds`."""
+    """One of so many lanes of partitions has had nothing more to give for a further `seconds`."""
 
-    partition: int
-    partitions: int
+    lane: int
+    lanes: int
     seconds: float
+
+
+class SiteNote(NamedTuple):
+    """What the cloud knows of a site that its recent frames cannot show."""
+
+    site: str
+    quiet_since_ns: int | None
+    frames_waiting: int
+
+    def to_json(self) -> bytes:
+        return orjson.dumps({"version": 1, **self._asdict()})
+
+
+def read_site_note(value: bytes) -> SiteNote | None:
+    """Return None for anything but a note of this version."""
+    try:
+        fields = orjson.loads(value)
+        site, since_ns, waiting = (fields[name] for name in SiteNote._fields)
+        note = SiteNote(str(site), None if since_ns is None else int(since_ns), int(waiting))
+        return note if fields["version"] == 1 else None
+    except (KeyError, TypeError, ValueError):
+        return None
 
 
 def pack_record(frames: Iterable[tuple[str, bytes]]) -> bytes:

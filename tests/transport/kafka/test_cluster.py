@@ -24,6 +24,7 @@ from thinwire.infra.enrolment import authority
 from thinwire.infra.servers.server import free_port
 from thinwire.operators.errors import UserError
 from thinwire.transport.kafka.cluster import KafkaCluster
+from thinwire.transport.kafka.topic_settings import prepare_topic
 
 
 def cluster(address, **variables):
@@ -171,9 +172,10 @@ def test_each_refusal_is_named(secured, kafka):
             refused.consumer()
 
 
-def test_an_existing_topic_needs_no_right_to_create(secured):
+def test_an_existing_topic_needs_no_right_to_create_or_to_see_its_settings(secured):
     guest = secured("SASL_SSL", USERNAME="guest", PASSWORD="right")
-    assert guest.ensure_topic("granted") == 3
+    assert guest.settings_of("granted") == {}
+    assert prepare_topic(guest, "granted").partitions == 3
     assert echo(guest, "granted") == b"frame"
     with pytest.raises(UserError, match=r'^access denied.*user "guest".*"other"'):
         guest.ensure_topic("other")
