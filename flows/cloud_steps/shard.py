@@ -154,7 +154,7 @@ class Shard(StatefulBatchLogic[ShardBatch, Ready | DeadLetter, dict[str, Any]]):
             self._used.add(version)
             bundle = self._catalogue.bundle(version[1])
             version_join = self._joins[version] = VersionJoin(
-                version, bundle, self._wait_s, self._store
+                version, bundle, self._wait_s, self._store, self._monotonic_s
             )
         return version_join
 
@@ -173,9 +173,7 @@ class Shard(StatefulBatchLogic[ShardBatch, Ready | DeadLetter, dict[str, Any]]):
 
     def _take(self) -> list[Ready]:
         for version_join in self._joins.values():
-            if version_join.join.duplicates:
-                self._counters.counts["duplicate_frames"] += version_join.join.duplicates
-                version_join.join.duplicates = 0
+            version_join.report(self._counters)
         return [it.take() for it in self._joins.values()]
 
     def _is_answered(self, version: ModelVersion, joined: Joined) -> bool:

@@ -7,13 +7,14 @@ of lanes, and each partition belongs to the lane of its number's remainder.
 
 import threading
 import time
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Any
 
 from bytewax.inputs import FixedPartitionedSource, StatefulSourcePartition
 
 from thinwire.bundle.pipeline import Pipeline
 from thinwire.runtime.counters import Counters
+from thinwire.runtime.lifecycle import AT_ONCE
 from thinwire.transport.kafka.cluster import KafkaCluster
 from thinwire.transport.kafka.position import Position
 from thinwire.transport.kafka.reader import Extent, KafkaReader, Reader
@@ -22,7 +23,6 @@ from thinwire.transport.kafka.records import CaughtUp, DeadLetter, Delivery, rea
 VERSION = 2
 CAUGHT_UP_EVERY_S = 0.2
 ROUND_S = 0.02
-_AT_ONCE = datetime(1900, 1, 1, tzinfo=UTC)
 BATCH_BYTES = 256 << 10
 _BATCH_TICKS = 250_000
 _SMALLEST_FRAME_BYTES = 20
@@ -153,7 +153,7 @@ class FrameSource(FixedPartitionedSource[Fetched, Any]):
                 lambda it: (it if self._bounded else it % self._lanes) in built,
                 kept=not self._bounded,
             )
-        self._counters.alive_at = time.monotonic()
+        self._counters.note_step()
         return self._reader
 
     def positions(self) -> dict[int, Position]:
@@ -195,7 +195,7 @@ class _Part(StatefulSourcePartition[Fetched, Any]):
         return self._source.next_batch(self._lane)
 
     def next_awake(self) -> datetime:
-        return _AT_ONCE
+        return AT_ONCE
 
     def snapshot(self) -> Any:
         return self._lane.snapshot(self._source.positions())

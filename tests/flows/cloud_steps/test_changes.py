@@ -14,7 +14,7 @@ from tests.memory_kafka import MemoryLog
 from thinwire.bundle.bundle import Bundle
 from thinwire.bundle.pipeline import load_pipeline
 from thinwire.factoring.split import split
-from thinwire.flows.cloud_steps import join, waiting
+from thinwire.flows.cloud_steps import waiting
 from thinwire.flows.cloud_steps.bundle_log import BundleLog, LogEntry
 from thinwire.flows.cloud_steps.check import FrameChecker
 from thinwire.flows.cloud_steps.predict import predict, to_table
@@ -119,8 +119,7 @@ class Cloud:
 
 
 @pytest.fixture
-def cloud(tmp_path, monkeypatch):
-    monkeypatch.setattr(join, "GATHER_S", 0)
+def cloud(tmp_path):
     with closing(Cloud(tmp_path)) as cloud:
         yield cloud.start(bundle())
 
