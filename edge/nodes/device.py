@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any, Literal, NamedTuple
 
@@ -10,12 +11,13 @@ import numpy as np
 from thinwire.bundle.bundle import Node
 from thinwire.bundle.pipeline import SECOND_NS, Pipeline
 from thinwire.edge.offload.answerer import Answerer
-from thinwire.operators.blocks import Readings, Rows
+from thinwire.operators.blocks import Evidence, Readings, Rows, Run
 from thinwire.operators.features.channels import UNTIL_CHANGE, recode
+from thinwire.operators.features.eras import Span, tile
 from thinwire.operators.features.extractor import Extractor
 from thinwire.operators.features.live_order import LiveOrder, Now, Patience, Release, Row
 from thinwire.operators.features.spec import needed_channels
-from thinwire.operators.frames.framer import FramedRun, Framer
+from thinwire.operators.frames.framer import FramedRun, Framer, borders
 
 _CHANNEL_GRACE_NS = 10 * SECOND_NS
 
@@ -35,6 +37,8 @@ class Ticks(NamedTuple):
     until: int | None = None
     then: Literal["goes on", "jumps", "ends", "retires"] = "goes on"
     """A device retires when that of a later bundle has the rest."""
+    eras: Sequence[Span] | None = None
+    """As `Release.eras`, in steps. None leaves them as they were."""
 
 
 class Features(NamedTuple):
@@ -44,6 +48,8 @@ class Features(NamedTuple):
     settled: int
     is_last: bool = False
     """Nothing follows on from these, so no frame waits to be filled."""
+    eras: Sequence[Span] = ()
+    """In hops."""
 
 
 class Device:
@@ -62,6 +68,7 @@ class Device:
         self._part = part
         self.site, self.name = site, node.name
         self._encoder = part.encoder
+        self._frames = node.frames
         self._answerer = answerer
         self._pipeline = pipeline
         self._names = tuple(channel.name for channel in part.channels)
@@ -73,7 +80,6 @@ class Device:
             Patience(
                 pipeline.step_ns,
                 pipeline.lateness_ns,
-                pipeline.max_ahead_ns,
                 1 if answerer else frame_ticks * hop_ticks,
                 held,
                 1 + max(it.median_ticks + it.interpolate_ticks for it in part.channels),
@@ -89,6 +95,10 @@ class Device:
         """The latest value of each channel that holds until it changes."""
         self._begins: int | None = None
         """Ticks before this lack readings from before the device began, and are not sent."""
+        self._eras: Sequence[Span] = ()
+        self._era = 0
+        """That of the ticks which the framer holds."""
+        self.tell_time = self._order.tell
 
     def read(self, readings: Readings, until: int) -> Ticks:
         """Take a site's recorded rows. `until` is the step below which no more will come."""
@@ -118,6 +128,7 @@ class Device:
         part, step_ns = self._part, self._pipeline.step_ns
         read_to, live = reached
         if old and live:
+            self._order.eras.inherit(old._order.eras)
             read_to = max(read_to, old._order.next_tick or read_to)
         held: dict[int, float | None] = {}
         for index, value in old._last.items() if old else ():
@@ -152,7 +163,8 @@ class Device:
     def close_due(self, now: Now) -> list[Ticks]:
         """Close the live ticks whose time has passed."""
         closed = self._ticks(self._order.release(now))
-        return closed or ([Ticks()] if self._is_overdue(now) else [])
+        is_due = self._is_overdue(now) or self._order.eras.has_withdrawn
+        return closed or ([Ticks()] if is_due else [])
 
     def close_all(self, now: Now) -> list[Ticks]:
         """Close all that is left, because the readings have ended."""
@@ -161,31 +173,34 @@ class Device:
     def features(self, closed: list[Ticks]) -> list[Features]:
         """Compute the rows that closed ticks have made final."""
         extractor, features = self._extractor, []
-        for readings, until, then in closed:
+        for readings, until, then, eras in closed:
+            if eras is not None:
+                self._eras = [it.in_hops(self._pipeline.features.hop_ticks) for it in eras]
             if until is not None:
-                features.append(Features(list(extractor.push(readings, until)), extractor.settled))
+                rows = list(extractor.push(readings, until))
+                features.append(Features(rows, extractor.settled, eras=self._eras))
             if then == "retires":
                 features.append(Features([], extractor.settled, is_last=True))
             elif then != "goes on":
                 rest = list(extractor.jump() if then == "jumps" else extractor.flush())
-                features.append(Features(rest, extractor.settled, is_last=True))
+                features.append(Features(rest, extractor.settled, is_last=True, eras=self._eras))
         return features
 
     def encode(self, features: list[Features], now: Now) -> list[FramedRun]:
         """Turn rows into partials, and return those that are due to be sent."""
         framed_runs: list[FramedRun] = []
-        for chunks, settled, is_last in features:
+        for chunks, settled, is_last, eras in features:
             for rows in chunks:
-                framed_runs += self._encode(rows)
-            framed_runs += self._framer.settle(settled)
-            framed_runs += self._framer.flush() if is_last else []
+                framed_runs += self._encode_in(eras, rows)
+            framed_runs += self._stamped(self._framer.settle(settled))
+            framed_runs += self._stamped(self._framer.flush()) if is_last else []
         is_heard = self._order.next_tick is not None
         if is_heard and (framed_runs or self._news_since_ns is None):
             self._news_since_ns = now.monotonic_ns if self._framer.has_news else None
         if self._is_overdue(now):
             self._news_since_ns = None
-            framed_runs += self._framer.release()
-        return framed_runs
+            framed_runs += self._stamped(self._framer.release())
+        return framed_runs + self._withdrawals() if self._order.eras.has_withdrawn else framed_runs
 
     def never_arrived(self, now: Now | None) -> list[str]:
         """The channels that the model needs and that are overdue, or for None not yet seen."""
@@ -199,6 +214,8 @@ class Device:
         """Return what was put right and what was set aside, by cause, since the last call."""
         totals = Counter(asdict(self._extractor.statistics()))
         mended, self._counted = totals - self._counted, totals
+        mended += Counter(ahead=self._order.ahead)
+        self._order.ahead = 0
         aside, self._order.set_aside = self._order.set_aside, Counter()
         return mended, aside + Counter(late=mended.pop("late", 0))
 
@@ -208,6 +225,7 @@ class Device:
             "extractor": self._extractor.state(),
             "framer": self._framer.state(),
             "succession": (self._last.copy(), self._begins),
+            "eras": (self._era, [it[:] for it in self._eras]),
             "unheard": sorted(self._unheard),
             "live": self._news_since_ns is not None,
         }
@@ -217,6 +235,8 @@ class Device:
         self._extractor.restore(state["extractor"])
         self._framer.restore(state["framer"])
         self._last, self._begins = state["succession"]
+        self._era, eras = state.get("eras", (0, ()))
+        self._eras = [Span(*it) for it in eras]
         self._unheard = set(state["unheard"])
         self._news_since_ns = now.monotonic_ns if state["live"] else None
         self.take_counts()
@@ -246,8 +266,8 @@ class Device:
 
     def _ticks(self, releases: list[Release]) -> list[Ticks]:
         return [
-            Ticks(self._block(rows) if rows else None, until, "jumps" if then_jumps else "goes on")
-            for rows, until, then_jumps in releases
+            Ticks(self._block(rows) if rows else None, until, "jumps" if jumps else "goes on", eras)
+            for rows, until, jumps, eras in releases
         ]
 
     def _block(self, rows: list[Row]) -> Readings:
@@ -258,6 +278,37 @@ class Device:
             gone = np.array([[cell is None for cell in line] for line in cells])
         times_ns = np.array([row.time_ns for row in rows], np.int64)
         return Readings(self.site, times_ns, self._names, np.array(cells, np.float64), gone)
+
+    def _withdrawals(self) -> list[FramedRun]:
+        """Say that the device was silent at the ticks that it had sent under a wrong clock."""
+        framed_runs, silence = [], self._frames.silence
+        for span in self._order.eras.take_withdrawn():
+            start, stop, era, _ = span.in_hops(self._pipeline.features.hop_ticks)
+            if start < stop:
+                partials = np.broadcast_to(silence, (len(silence), stop - start))
+                run = Run(start, stop, partials, bytes([Evidence.SILENT]), era=era)
+                bounds = np.array([start, *borders(start, stop - 1, self._frames.max_ticks), stop])
+                framed_runs.append(FramedRun(run, bounds - start))
+        return framed_runs
+
+    def _stamped(self, framed_runs: list[FramedRun]) -> list[FramedRun]:
+        if not self._era:
+            return framed_runs
+        return [FramedRun(run._replace(era=self._era), bounds) for run, bounds in framed_runs]
+
+    def _encode_in(self, eras: Sequence[Span], rows: Rows) -> list[FramedRun]:
+        """Encode the ticks that are still to be sent. No frame has two eras."""
+        ticks, framed_runs = rows.ticks, []
+        if not (eras or self._era) or not len(ticks):
+            return self._encode(rows)
+        for start, stop, era, is_open in tile(eras, int(ticks[0]), int(ticks[-1]) + 1):
+            if is_open:
+                if era != self._era:
+                    framed_runs += self._stamped(self._framer.flush())
+                    self._era = era
+                some = rows.take((start <= ticks) & (ticks < stop))
+                framed_runs += self._stamped(self._encode(some))
+        return framed_runs
 
     def _encode(self, rows: Rows) -> list[FramedRun]:
         if self._begins is not None:

@@ -15,6 +15,7 @@ from thinwire.operators.features.channels import Channel, recode
 from thinwire.operators.features.live_order import Now, Row
 from thinwire.operators.frames.framer import FramedRun
 from thinwire.operators.frames.header import generation_of, with_generation
+from thinwire.operators.join.join import FAULTS
 from thinwire.runtime.counters import Counters
 from thinwire.runtime.store import DiskJoinStore, Store
 from thinwire.transport.notices import Notice, write_notice
@@ -28,6 +29,10 @@ _WHY = {
     "repeated": "its tick had been sent before the clock stepped back",
     "too fast": "too many readings are waiting for their tick to close",
 }
+_AHEAD = (
+    "its readings are stamped ahead of time, so they are joined at the wrong ticks. Check the "
+    "clocks of the sensor, this machine and the bridge."
+)
 
 
 class Frames(NamedTuple):
@@ -109,6 +114,16 @@ class NodeSet:
         self._clock_s: float = store.get(f"clock/{generation}") or 0.0
         """The gateways' time, which stands still while the process is down."""
         self._advanced_ns: int | None = None
+        self._told_ns: int | None = None
+        """The far end's time less the monotonic clock's."""
+
+    def tell_time(self, unix_ns: int, now: Now) -> None:
+        """Learn the far end's time, by which devices tell a right clock from a wrong one."""
+        told_ns = unix_ns - now.monotonic_ns
+        if self._told_ns is None or abs(told_ns - self._told_ns) > SECOND_NS:
+            self._told_ns = told_ns
+            for device in self._devices.values():
+                device.tell_time(told_ns)
 
     def wake(self, sites: Iterable[str], now: Now) -> None:
         """Start the devices of `sites`, so that those with saved state go on unprompted."""
@@ -258,12 +273,18 @@ class NodeSet:
             site, name = self._changed.pop()
             mended, aside = self._devices[site, name].take_counts()
             self.counters.counts.update({f"readings_{how}": n for how, n in mended.items()})
+            if mended["ahead"]:
+                self.counters.warn("ahead", f"{site}/{name}: {_AHEAD}")
             for cause, count in aside.items():
                 self.counters.set_aside(cause, f"{site}/{name}", _WHY[cause], count)
         while self._ended:
             del self._devices[self._ended.pop()]
         for gateway in self.gateways.values():
             gateway.join.forget()
+            while gateway.join.faults:
+                (cause, site, slot), count = gateway.join.faults.popitem()
+                source = f"{site}/{list(gateway.slots)[slot]}"
+                self.counters.set_aside(cause, source, FAULTS[cause], count)
         for answerer in self._answerers.values():
             answerer.saved()
 
@@ -280,6 +301,8 @@ class NodeSet:
             alone = None if name in self.gateways else self._answerers.get(name)
             device = Device(site, self.nodes[name], self._pipeline, alone)
             self._devices[site, name] = device
+            if self._told_ns is not None:
+                device.tell_time(self._told_ns)
             if state := self._store.get(self._key(site, name)):
                 device.restore(state, now)
         return device

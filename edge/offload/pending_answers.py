@@ -190,7 +190,7 @@ def _lines(answered: Answered) -> Iterator[Line]:
             ),
             "missing": [*missing],
             "assumed": [*assumed],
-            "revision": revision(generation, stretch.evidence, stretch.shortfall),
+            "revision": revision(generation, stretch.evidence, stretch.shortfall, stretch.era),
             "bundle": bundle.id,
             "made_at": MADE_AT[places[row]],
             "missing_channels": lacked,

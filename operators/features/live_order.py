@@ -1,8 +1,13 @@
 """Live readings on their way to a device's ticks: judged by the clock, and put in order.
 
-Stamps are judged against the monotonic clock. A stamp that jumps is held back until later
-readings show whether it was a bad stamp, which is set aside, or a step of the clock, which is
-followed. Ticks that were already sent are never sent again.
+This is the one place where a device judges time. Stamps are compared with the monotonic clock. A
+stamp that jumps is held back until later readings show whether it was a bad stamp, which is set
+aside, or a step of the clock, which is followed.
+
+The *true time* is the far end's, once a receipt has told it, and until then the wall clock's. It
+never sets a reading aside. Ticks that run ahead of it are sent in doubt. When stamps step back and
+agree with it, what was sent under the wrong clock is withdrawn, and its ticks may be sent anew.
+After any other step back, ticks that were sent are not sent again.
 
 A tick closes when every channel has moved past it, or `lateness_ns` after its end. Ticks with
 no reading close by the clock only if there are values to hold and stamps agree with the wall
@@ -10,10 +15,12 @@ clock: readings that are piped in from the past may simply not have been written
 """
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from thinwire.operators.features.eras import Eras, Span
 from thinwire.operators.features.ticks import to_ticks
 
 MIN_TOLERANCE_NS = 10 * 10**9
@@ -23,9 +30,12 @@ MAX_GAP_TICKS = 100_000
 MAX_VOUCHED_NS = 600 * 10**9
 """A device that was off for longer does not say that its sensors stayed as they were."""
 _RELEASE_EVERY_NS = 100_000_000
-_RANGES_KEPT = 32
-_ERA_NS = 20 * 365 * 86_400 * 10**9
-"""A step back by more is a clock that has lost the date, not one that has been put right."""
+MAX_WITHDRAWN_PAST_NS = 3600 * 10**9
+"""A clock that was a little ahead for months does not take months of predictions with it."""
+_MIN_SETTLING_NS = 2 * 10**9
+_ROWS_COMPARED = 64
+_LOST_DATE_NS = 26 * 3600 * 10**9
+"""With no word from the far end, a step back by more is a clock that has lost the date."""
 _TIME = attrgetter("time_ns")
 
 
@@ -50,6 +60,8 @@ class Release(NamedTuple):
     until: int
     then_jumps: bool = False
     """The clock stepped after these rows."""
+    eras: Sequence[Span] = ()
+    """The ticks that are not simply to be sent in era 0."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +70,6 @@ class Patience:
 
     step_ns: int
     lateness_ns: int
-    max_ahead_ns: int
     frame_steps: int = 1
     held: frozenset[int] = frozenset()
     """The channels that keep their values."""
@@ -74,7 +85,19 @@ class LiveOrder:
         self._patience = patience
         self._tolerance_ns = max(MIN_TOLERANCE_NS, 3 * patience.step_ns, 2 * patience.lateness_ns)
         self._rows: list[Row] = []
+        self._margin_ns = patience.lateness_ns + patience.step_ns
+        self._settling_ns = max(_MIN_SETTLING_NS, 3 * patience.step_ns // 2)
         self._suspects: list[Row] = []
+        self._suspected = self._rivalled = Now(0, 0)
+        """When the first of them came, and the first of the rivals."""
+        self._against = 0
+        """How many readings have fitted since."""
+        self._rivals: list[Row] = []
+        """Suspects that disagree with those. Either lot may be the odd one."""
+        self._leap: tuple[Row, Now] | None = None
+        """A reading that fits, but that would make those just behind it late."""
+        self._began = Now(0, 0)
+        """The first stamp since the last step of the clock, and when it came."""
         self._released: list[Release] = []
         self._released_ns = 0
         self._newest_ns = 0
@@ -86,9 +109,15 @@ class LiveOrder:
         """Until then, a source that was restarted with the device may still bring old readings."""
         self._since = 0
         self._until: int | None = None
-        self._sent: list[tuple[int, int]] = []
-        """Ticks that were closed before a step of the clock."""
+        self.eras = Eras()
+        self._told_ns: int | None = None
+        """The far end's time less the monotonic clock's."""
+        self._was_told = False
+        self._floor_ns = -(2**63)
+        """The same for the least that the time can be, if the wall clock fell back while off."""
         self.set_aside: Counter[str] = Counter()
+        self.ahead = 0
+        """How many readings have been sent in doubt. The caller may clear it."""
 
     @property
     def next_tick(self) -> int | None:
@@ -97,30 +126,41 @@ class LiveOrder:
             return None
         return max(to_ticks(self._newest_ns, self._patience.step_ns) + 1, self._until or 0)
 
+    def tell(self, offset_ns: int) -> None:
+        """Learn how far the far end's time is ahead of the monotonic clock."""
+        self._told_ns, self._was_told = offset_ns, True
+
     def add(self, row: Row, now: Now) -> None:
         """Take a reading that arrived at `now`."""
-        suspects = self._suspects
+        time_ns = row.time_ns
         if now.monotonic_ns < self._catching_up_ns:
-            fresh = now.wall_ns - row.time_ns <= self._patience.lateness_ns
+            fresh = now.wall_ns - time_ns <= self._patience.lateness_ns
             self._catching_up_ns = 0 if fresh else now.monotonic_ns + MIN_TOLERANCE_NS
-        if self._fits(row.time_ns, now):
-            self._drop_suspects()
-            self._accept(row, now)
-        elif self._agrees(row.time_ns, now) and not self._on_wall_clock(now):
+        if self._leap and time_ns >= self._leap[0].time_ns - self._margin_ns:
+            self._take_leap()
+        if self._fits(time_ns, now):
+            if self._suspects and not self._suspects_are_a_backlog(row, now):
+                self._drop_suspects()
+            if self._leap and row.values.keys() & self._leap[0].values.keys():
+                self._drop([self._leap[0]])
+                self._leap = None
+            if self._heard and time_ns > self._expected_ns(now) + self._margin_ns:
+                self._take_leap()
+                self._leap = row, now
+            else:
+                self._accept(row, now)
+        elif self._takes_over(row, now):
             self._drop_suspects()
             self._follow([row], now)
-        elif suspects and self._confirms(row.time_ns - suspects[0].time_ns, now):
-            self._suspects = []
-            self._follow(suspects, now)
-            self.add(row, now)
         else:
-            disagrees = suspects and row.time_ns < suspects[0].time_ns - self._tolerance_ns
-            if disagrees or len(suspects) >= MAX_WAITING_ROWS:
-                self._drop_suspects()
-            self._suspects.append(row)
+            self._suspect(row, now)
 
     def release(self, now: Now) -> list[Release]:
         """Return what has closed since the last call."""
+        if self._leap and self._leap[0].time_ns <= self._expected_ns(now) + self._margin_ns:
+            self._take_leap()
+        if self._suspects and self._may_be_strays() and self._has_stopped(now):
+            self._follow_suspects(now)
         if self._patience.held and self.keeps_wall_time() and not self._on_wall_clock(now):
             self._follow([Row(now.wall_ns, {})], now)
         if self._heard is not None:
@@ -130,21 +170,22 @@ class LiveOrder:
             rested = now.monotonic_ns - self._released_ns >= _RELEASE_EVERY_NS
             if until > before and (rested or until // size > before // size):
                 self._released_ns = now.monotonic_ns
-                self._close(until)
+                self._close(until, now)
         released, self._released = self._released, []
         return released
 
     def finish(self, now: Now) -> list[Release]:
         """Close everything, because the readings have ended."""
-        suspects = self._suspects
-        if suspects:
+        self._take_leap()
+        if len(self._rivals) > len(self._suspects):
+            self._swap_suspects()
+        if suspects := self._suspects:
             first_ns = suspects[0].time_ns
             after_a_gap = self._newest_ns < first_ns <= now.wall_ns
             if after_a_gap or self._heard is None or suspects[-1].time_ns > first_ns:
-                self._suspects = []
-                self._follow(suspects, now)
+                self._follow_suspects(now)
         self._drop_suspects()
-        self._close_all(then_jumps=False)
+        self._close_all(now, then_jumps=False)
         released, self._released = self._released, []
         return released
 
@@ -152,22 +193,34 @@ class LiveOrder:
         return {
             "rows": [row[:] for row in self._rows],
             "suspects": [row[:] for row in self._suspects],
+            "rivals": [row[:] for row in self._rivals],
+            "leap": self._leap and self._leap[0][:],
             "newest_ns": None if self._heard is None else self._newest_ns,
             "on_wall_clock": self.keeps_wall_time(),
             "channel_times": self._channel_times.copy(),
             "closed": (self._since, self._until),
-            "sent": self._sent.copy(),
+            **self.eras.state(),
+            "was_told": self._was_told,
+            "true_ns": self._heard and self._true_ns(self._heard),
         }
 
     def restore(self, state: dict[str, Any], now: Now) -> None:
         """Go on from `state`. The time since then is a real gap, if the wall clock is credible."""
         self._rows = [Row(*row) for row in state["rows"]]
-        self._suspects = [Row(*row) for row in state["suspects"]]
-        self._channel_times, self._sent = state["channel_times"], state["sent"]
+        self._suspects, self._suspected = [Row(*row) for row in state["suspects"]], now
+        self._rivals = [Row(*row) for row in state.get("rivals", ())]
+        self._leap = (Row(*state["leap"]), now) if state.get("leap") else None
+        self._channel_times = state["channel_times"]
+        self.eras.restore(state)
         self._since, self._until = state["closed"]
+        self._was_told |= state.get("was_told", False)
         if state["newest_ns"] is None:
             return
         self._newest_ns, self._heard = state["newest_ns"], now
+        self._began = Now(self._newest_ns, now.monotonic_ns)
+        # A machine with no battery for its clock often starts in the past.
+        if (true_ns := state.get("true_ns") or self._newest_ns) > now.wall_ns + self._tolerance_ns:
+            self._floor_ns = true_ns - now.monotonic_ns
         if state["on_wall_clock"]:
             self._catching_up_ns = now.monotonic_ns + MIN_TOLERANCE_NS
             quiet_ns = now.wall_ns - self._newest_ns
@@ -182,6 +235,19 @@ class LiveOrder:
 
     def _agrees(self, time_ns: int, now: Now) -> bool:
         return abs(time_ns - now.wall_ns) <= self._tolerance_ns
+
+    def _true_ns(self, now: Now) -> int:
+        if self._told_ns is not None:
+            return now.monotonic_ns + self._told_ns
+        return max(now.wall_ns, now.monotonic_ns + self._floor_ns)
+
+    def _is_true(self, time_ns: int, now: Now) -> bool:
+        return abs(time_ns - self._true_ns(now)) <= self._tolerance_ns
+
+    def _is_cleared(self, now: Now) -> bool:
+        """Whether doubt can end. After a restart, the wall clock does not overrule the far end."""
+        is_ahead = self._newest_ns - self._true_ns(now) > self._tolerance_ns // 2
+        return not is_ahead and self._was_told == (self._told_ns is not None)
 
     def _expected_ns(self, now: Now) -> int:
         """What a sensor with a steady clock would stamp now."""
@@ -198,32 +264,120 @@ class LiveOrder:
         slack = self._tolerance_ns
         if self._heard is None:
             return time_ns <= now.wall_ns + slack
+        is_back = time_ns < self._newest_ns and self.eras.doubted_since is not None
+        if is_back and self._is_true(time_ns, now):
+            return time_ns >= self._expected_ns(now) - slack
         return self._newest_ns - slack <= time_ns <= self._expected_ns(now) + slack
 
-    def _confirms(self, after_suspect_ns: int, now: Now) -> bool:
+    def _takes_over(self, row: Row, now: Now) -> bool:
+        """Whether a reading that jumps to the wall clock's time is followed at once.
+
+        It is if the wall clock has stepped, or if it is from another sensor than the wrong one.
+        """
+        if not self._agrees(row.time_ns, now) or self._on_wall_clock(now):
+            return False
+        if self.keeps_wall_time():
+            return True
+        is_another = not row.values.keys() <= self._channel_times.keys()
+        return is_another and not _races(self._began, self._newest_ns, now)
+
+    def _suspect(self, row: Row, now: Now) -> None:
+        time_ns, slack = row.time_ns, self._tolerance_ns
+        suspects, rivals = self._suspects, self._rivals
+        if rivals and abs(time_ns - rivals[-1].time_ns) <= slack:
+            self._swap_suspects()
+        elif suspects and self._confirms(time_ns, now):
+            self._follow_suspects(now)
+            self.add(row, now)
+            return
+        elif (
+            suspects and not suspects[0].time_ns - slack <= time_ns <= suspects[-1].time_ns + slack
+        ):
+            self._drop(rivals)
+            self._rivals = []
+            self._swap_suspects()
+        if len(self._suspects) >= MAX_WAITING_ROWS:
+            self._drop_suspects()
+        if not self._suspects:
+            self._suspected, self._against = now, 0
+        self._suspects.append(row)
+
+    def _swap_suspects(self) -> None:
+        self._suspects, self._rivals = self._rivals, self._suspects
+        self._suspected, self._rivalled = self._rivalled, self._suspected
+
+    def _confirms(self, time_ns: int, now: Now) -> bool:
         """Stamps that the wall clock bears out are given up only for ones that keep coming."""
+        first_ns = self._suspects[0].time_ns
+        after_suspect_ns = time_ns - first_ns
+        if self._heard and first_ns < self._newest_ns < time_ns:
+            return False
+        if self._may_be_strays():
+            return after_suspect_ns > 0 and self._has_stopped(now)
         return after_suspect_ns > (self._tolerance_ns if self._on_wall_clock(now) else 0)
 
+    def _may_be_strays(self) -> bool:
+        """Whether the suspects could be lines with no time, among readings of another time."""
+        return not self.keeps_wall_time() and self._agrees(
+            self._suspects[0].time_ns, self._suspected
+        )
+
+    def _has_stopped(self, now: Now) -> bool:
+        """Whether the readings that the suspects would replace have stopped coming."""
+        quiet_ns = now.monotonic_ns - (self._heard or self._began).monotonic_ns
+        return quiet_ns > (self._settling_ns if len(self._suspects) > 1 else self._tolerance_ns)
+
+    def _suspects_are_a_backlog(self, row: Row, now: Now) -> bool:
+        """Whether a reading that fits may itself be the odd one, among readings from the past."""
+        suspects, self._against = self._suspects, self._against + 1
+        if not self.keeps_wall_time() or suspects[-1].time_ns > row.time_ns:
+            return False
+        if now.monotonic_ns - self._began.monotonic_ns < _MIN_SETTLING_NS:
+            return True
+        first = Now(suspects[0].time_ns, self._suspected.monotonic_ns)
+        return len(suspects) > self._against and (
+            _races(first, suspects[-1].time_ns, now)
+            or row.values.keys() <= {it for old in suspects[-_ROWS_COMPARED:] for it in old.values}
+        )
+
+    def _follow_suspects(self, now: Now) -> None:
+        suspects, self._suspects = self._suspects, []
+        self._drop_suspects()
+        self._follow(suspects, now)
+
     def _drop_suspects(self) -> None:
-        for row in self._suspects:
+        self._drop(self._rivals + self._suspects)
+        self._rivals, self._suspects = [], []
+
+    def _drop(self, rows: list[Row]) -> None:
+        for row in rows:
             self.set_aside["clock"] += 1
             if row.time_ns < self._newest_ns:
                 self._carry_over(row)
-        self._suspects = []
+
+    def _take_leap(self) -> None:
+        if leap := self._leap:
+            self._leap = None
+            self._accept(*leap)
 
     def _accept(self, row: Row, now: Now) -> None:
         time_ns = row.time_ns
         tick = to_ticks(time_ns, self._patience.step_ns)
         if self._heard is None:
-            self._since = tick
+            self._since, self._began = tick, Now(time_ns, now.monotonic_ns)
         if self._heard is None or time_ns > self._newest_ns:
             self._newest_ns, self._heard = time_ns, now
+            if self.eras.doubted_since is not None and self._is_cleared(now):
+                self.eras.trust(tick)
+        if (is_repeated := self.eras.has_sent(tick)) and self._is_true(time_ns, now):
+            self._withdraw(tick, now)
+            is_repeated = self.eras.has_sent(tick)
         if not row.values:
             return
         if self._until is not None and tick < self._until:
             self.set_aside["late"] += 1
             self._carry_over(row)
-        elif any(start <= tick < stop for start, stop in self._sent):
+        elif is_repeated:
             self.set_aside["repeated"] += 1
         elif len(self._rows) >= MAX_WAITING_ROWS:
             self.set_aside["too fast"] += 1
@@ -249,22 +403,34 @@ class LiveOrder:
     def _follow(self, rows: list[Row], now: Now) -> None:
         """Go on from the time of `rows`, on the other side of a jump."""
         step_ns = self._patience.step_ns
+        self._take_leap()
         rows.sort(key=_TIME)
         first_ns = rows[0].time_ns
         # A gap in readings from the past is real, and holds run into it as in a recording.
         from_the_past = not self.keeps_wall_time() and first_ns < now.wall_ns - self._tolerance_ns
         gap = from_the_past and 0 < first_ns - self._newest_ns <= MAX_GAP_TICKS * step_ns
         if self._heard is not None and not gap:
-            self._close_all(then_jumps=True)
-            # The cloud sets aside frames from too far ahead, so their ticks are still to send.
-            limit = to_ticks(first_ns + self._patience.max_ahead_ns, step_ns)
-            sent = [*self._sent, (self._since, self._until or 0)][-_RANGES_KEPT:]
-            absurd = to_ticks(first_ns + _ERA_NS, step_ns)
-            self._sent = [(start, stop) for start, stop in sent if not limit < start < absurd]
+            self._close_all(now, then_jumps=True)
+            doubted = self.eras.doubted_since if first_ns < self._newest_ns else None
+            self.eras.jump(self._since, self._until or 0)
+            if self._is_true(rows[-1].time_ns, now):
+                self._withdraw(to_ticks(first_ns, step_ns), now, doubted)
             self._heard = self._until = None
             self._channel_times.clear()
         for row in rows:
             self._accept(row, now)
+
+    def _withdraw(self, tick: int, now: Now, doubted: int | None = None) -> None:
+        """Stamps are true at `tick`. Withdraw what was sent in doubt, or of ticks yet to come."""
+        step_ns, true_ns = self._patience.step_ns, self._true_ns(now)
+        to_come = to_ticks(true_ns + self._tolerance_ns // 2, step_ns)
+        lost = to_ticks(true_ns + _LOST_DATE_NS, step_ns)
+        if self._told_ns is None and self.eras.has_sent_from(lost):
+            return
+        if doubted is not None:
+            self.eras.withdraw(min(tick, max(doubted, tick - MAX_WITHDRAWN_PAST_NS // step_ns)))
+        elif self.eras.has_sent_from(to_come):
+            self.eras.withdraw(tick)
 
     def _closed(self, now: Now) -> int:
         step_ns = self._patience.step_ns
@@ -284,16 +450,24 @@ class LiveOrder:
             return by_clock
         return max(by_clock, to_ticks(min(self._channel_times.values()), step_ns))
 
-    def _close(self, until: int, *, then_jumps: bool = False) -> None:
+    def _close(self, until: int, now: Now, *, then_jumps: bool = False) -> None:
         step_ns = self._patience.step_ns
         self._rows.sort(key=_TIME)
         closed = [row for row in self._rows if to_ticks(row.time_ns, step_ns) < until]
         self._rows = self._rows[len(closed) :]
+        if self._expected_ns(now) - self._true_ns(now) > 3 * self._tolerance_ns // 4:
+            self.eras.doubt(self._since if self._until is None else self._until)
+        self.ahead += 0 if self.eras.doubted_since is None else len(closed)
         self._until = until
-        self._released.append(Release(closed, until, then_jumps))
+        self._released.append(Release(closed, until, then_jumps, self.eras.spans()))
 
-    def _close_all(self, *, then_jumps: bool) -> None:
+    def _close_all(self, now: Now, *, then_jumps: bool) -> None:
         if self._heard is not None:
             ends = [to_ticks(row.time_ns, self._patience.step_ns) + 1 for row in self._rows]
             closed = self._since if self._until is None else self._until
-            self._close(max([closed, *ends]), then_jumps=then_jumps)
+            self._close(max([closed, *ends]), now, then_jumps=then_jumps)
+
+
+def _races(began: Now, newest_ns: int, now: Now) -> bool:
+    """Whether stamps have run far faster than time since `began`, as a backlog's do."""
+    return newest_ns - began.wall_ns > 2 * (now.monotonic_ns - began.monotonic_ns)
