@@ -1,6 +1,6 @@
 """The bridge: frames from MQTT into Kafka, and receipts back once Kafka has them.
 
-It keeps no state and opens no frame. Whatever it drops or loses has no receipt, and comes again.
+It stores nothing and opens no frame. Whatever it drops or loses has no receipt, and comes again.
 """
 
 import logging
@@ -14,10 +14,11 @@ from typing import Any, Protocol
 from thinwire.bundle.bundle import BundleLike, load_bundle
 from thinwire.bundle.pipeline import NAME
 from thinwire.operators.errors import BadData, UserError
-from thinwire.operators.frames.format import MAX_FRAME_BYTES, frame_id
+from thinwire.operators.frames.format import MAX_FRAME_BYTES
 from thinwire.runtime.counters import Counters
 from thinwire.runtime.lifecycle import Stopped, patiently, seldom_collecting
 from thinwire.runtime.monitor import monitor
+from thinwire.transport.far_end import CALL, Arrival, FarEnd
 from thinwire.transport.kafka.cluster import KafkaCluster
 from thinwire.transport.kafka.reader import KafkaReader, extent_of
 from thinwire.transport.kafka.records import Delivery, pack_record, read_record
@@ -25,7 +26,6 @@ from thinwire.transport.kafka.topic_settings import prepare_topic
 from thinwire.transport.kafka.writer import MAX_RECORD_BYTES, KafkaWriter
 from thinwire.transport.link import Endpoint
 from thinwire.transport.mqtt.connection import MqttBroker
-from thinwire.transport.receipts import Receipts
 from thinwire.transport.topics import Topics, sender_of
 
 MAX_WAITING_BYTES = 32 << 20
@@ -105,19 +105,24 @@ class Bridge:
 
     def __init__(self, route: "Route", receipts_s: float, counters: Counters) -> None:
         self._route = route
-        self._receipts_s = receipts_s
-        self._receipts = Receipts(receipts_s)
+        self._end = FarEnd(receipts_s, takes_runs=route.takes_runs)
         self._counters = counters
+        self._called_on = 0
 
     def step(self, now_s: float, unix_s: float, stopping: bool = False) -> None:
         """Do what is due at monotonic `now_s`. When `stopping`, every receipt is due."""
-        counters, connection = self._counters, self._route.connection
-        for topic, payload in self._route.safe(stopping):
-            self._receipts.add(topic, [frame_id(payload)], now_s)
+        counters, route, connection = self._counters, self._route, self._route.connection
+        for arrival in route.safe(self._end, stopping):
+            self._end.settle(arrival, now_s)
             counters.counts["frames"] += 1
-            counters.counts["payload_bytes"] += len(payload)
-        due_s = now_s + self._receipts_s if stopping else now_s
-        counters.counts["receipts"] += self._receipts.publish(connection, due_s, unix_s)
+            counters.counts["payload_bytes"] += len(arrival.frame)
+        if stopping:
+            self._end.flush()
+        counters.counts["receipts"] += self._end.publish(connection, now_s, unix_s)
+        is_new = connection.connected and connection.connects != self._called_on
+        if is_new or stopping or route.has_recovered():
+            self._called_on = connection.connects
+            connection.publish(route.topics.calls, CALL)
         counters.problem("mqtt", connection.trouble)
         if connection.refusal and not connection.connects:
             raise UserError(connection.refusal)
@@ -134,25 +139,36 @@ class Forwarder:
         filters: Sequence[str],
         counters: Counters,
     ) -> None:
+        self.topics = topics
         self._topic = topics.kafka_frames
+        # Bridges that share a subscription each see only part of a run.
+        self.takes_runs = not any(it.startswith("$share/") for it in filters)
+        self._has_dropped = False
         self._counters = counters
         self._waiting: deque[tuple[str, bytes]] = deque()
         self._added_bytes = self._taken_bytes = 0
         self._writer = writer
-        self.connection = broker.connect(filters, self._arrive)
+        self.connection = broker.connect(filters, self._arrive, will=(topics.calls, CALL))
 
     def close(self) -> None:
         self.connection.close()
         self._writer.close()
 
-    def safe(self, stopping: bool) -> Iterator[tuple[str, bytes]]:
+    def has_recovered(self) -> bool:
+        """True once, when Kafka has caught up after frames were dropped."""
+        if not self._has_dropped or self._waiting or self._writer.is_full:
+            return False
+        self._has_dropped = False
+        return True
+
+    def safe(self, end: FarEnd, stopping: bool) -> Iterator[Arrival]:
         """Forward what has arrived, and yield the frames that Kafka has confirmed."""
         if not self._writer.is_full:
-            self._forward()
+            self._forward(end)
         if stopping:
             self._writer.wait(2)
         for frames in self._writer.confirmed():
-            yield from ((topic, payload) for topic, _, payload in frames)
+            yield from (arrival for _, arrival in frames)
 
     def _arrive(self, topic: str, payload: bytes, retained: bool) -> None:
         if len(payload) > MAX_FRAME_BYTES:
@@ -160,6 +176,7 @@ class Forwarder:
                 "too large", topic, f"a frame has at most {MAX_FRAME_BYTES} bytes"
             )
         elif self._added_bytes - self._taken_bytes > MAX_WAITING_BYTES:
+            self._has_dropped = True
             self._counters.set_aside(
                 "busy", "kafka", "frames get no receipt, so they will come again"
             )
@@ -167,8 +184,8 @@ class Forwarder:
             self._added_bytes += len(payload) + _BYTES_A_FRAME
             self._waiting.append((topic, payload))
 
-    def _forward(self) -> None:
-        by_site: dict[str, list[tuple[str, str, bytes]]] = {}
+    def _forward(self, end: FarEnd) -> None:
+        by_site: dict[str, list[tuple[str, Arrival]]] = {}
         sizes: dict[str, int] = {}
         for _ in range(len(self._waiting)):
             topic, payload = self._waiting.popleft()
@@ -178,8 +195,10 @@ class Forwarder:
             except BadData as error:
                 self._counters.set_aside(error.cause, "mqtt", str(error))
                 continue
+            if (arrival := end.take(topic, payload)) is None:
+                continue
             frames = by_site.setdefault(site, [])
-            frames.append((topic, node, payload))
+            frames.append((node, arrival))
             sizes[site] = sizes.get(site, 0) + len(payload)
             if len(frames) == FRAMES_A_RECORD or sizes[site] > MAX_RECORD_BYTES:
                 self._send(site, by_site.pop(site))
@@ -187,13 +206,15 @@ class Forwarder:
         for site, frames in by_site.items():
             self._send(site, frames)
 
-    def _send(self, site: str, frames: list[tuple[str, str, bytes]]) -> None:
-        value = pack_record([(node, payload) for _, node, payload in frames])
+    def _send(self, site: str, frames: list[tuple[str, Arrival]]) -> None:
+        value = pack_record([(node, arrival.frame) for node, arrival in frames])
         self._writer.send(self._topic, site.encode(), value, frames)
 
 
 class Confirmer:
     """Finds the frames that a broker's own bridge has put in Kafka."""
+
+    takes_runs = False
 
     def __init__(
         self,
@@ -204,7 +225,7 @@ class Confirmer:
         counters: Counters,
         stop: threading.Event,
     ) -> None:
-        self._topics = topics
+        self.topics = topics
         self._sites = set(sites)
         self._counters = counters
         # Frames from before this start have no receipt, so devices will send them again.
@@ -217,7 +238,10 @@ class Confirmer:
         self.connection.close()
         self._reader.close()
 
-    def safe(self, stopping: bool) -> Iterator[tuple[str, bytes]]:
+    def has_recovered(self) -> bool:
+        return False
+
+    def safe(self, end: FarEnd, stopping: bool) -> Iterator[Arrival]:
         """Yield the frames that have appeared in Kafka."""
         for partition in self._reader.partitions:
             for record in map(read_record, self._reader.take(partition, 1 << 20)):
@@ -225,8 +249,9 @@ class Confirmer:
                     self._counters.set_aside(record.cause, "kafka", record.detail)
                 elif not self._sites or record.site in self._sites:
                     for node, payload in record.frames:
-                        if NAME.fullmatch(node):
-                            yield self._topics.link(record.site, node), payload
+                        topic = self.topics.link(record.site, node)
+                        if NAME.fullmatch(node) and (arrival := end.take(topic, payload)):
+                            yield arrival
 
 
 Route = Forwarder | Confirmer

@@ -25,7 +25,7 @@ from thinwire.flows.device_steps.batch import Batch, Step
 from thinwire.flows.device_steps.commit import Commit
 from thinwire.flows.device_steps.compute import close_ticks, compute_features, encode, parse
 from thinwire.flows.device_steps.inputs import LOCAL_PREFIX, open_input, state_name
-from thinwire.flows.device_steps.links import Links, connect, receive, send
+from thinwire.flows.device_steps.links import Links, connect, receive, send, take_last_receipts
 from thinwire.flows.device_steps.merge import merge, pack
 from thinwire.runtime.counters import Counters
 from thinwire.runtime.lifecycle import STATE_FOLDER, read_clocks, run_flow
@@ -151,5 +151,6 @@ def run_edge(
             "alive", device_flow(flow, arrivals, steps), CallSink(lambda _: counters.note_step())
         )
         run_flow(flow)
+        take_last_receipts(links.uplink)
         commit.save()
     return counters.summary()

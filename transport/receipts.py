@@ -1,75 +1,82 @@
 """Receipts: the word from the far end of a link that frames can no longer be lost.
 
-A receipt is a version byte, the sender's Unix time in seconds (32 bits, little-endian, zero
-if it cannot vouch for its clock), and the identities of frames.
+A receipt names frames by their content, so it can never confirm others. Version 1 lists their
+identities, and is all that release 0.1.0 reads or writes. Version 2 names whole ranges of a run.
+docs/formats/kafka.md specifies both.
 """
 
+import hashlib
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from thinwire.operators.errors import BadData
-from thinwire.transport.link import Link
-from thinwire.transport.topics import RECEIPTS
 
-VERSION = 1
 ID_BYTES = 6
+RANGE_BYTES = 2 * ID_BYTES + 1
 FULL = 64
-"""This many identities are sent at once, so that a backlog drains at the speed of the link."""
+"""This many plain frames are confirmed at once, so a backlog drains at the speed of the link."""
+
+TAKES_RUNS, OUT_OF_STEP, CALL = 1, 2, 4
+"""Flags: the far end can undo runs; it has missed part of one; it may have missed anything."""
 
 _HEAD = struct.Struct("<BI")
-_MOST = 1024
-_MAX_UNSENT = 100_000
+_FLAGS_FOLLOW = b"\xff" * (ID_BYTES - 1)
+"""Version 1 has no room for flags, so they pose as an identity, which no released device has."""
+HEAD_BYTES = _HEAD.size + ID_BYTES
+"""The most that a receipt has besides its frames."""
 
 
-def read_receipt(payload: bytes) -> tuple[int, list[bytes]]:
-    """Return a receipt's time in seconds and its identities."""
-    if len(payload) < _HEAD.size or payload[0] != VERSION or (len(payload) - _HEAD.size) % ID_BYTES:
-        raise BadData("receipt", f"expected a receipt of version {VERSION}")
-    starts = range(_HEAD.size, len(payload), ID_BYTES)
-    return _HEAD.unpack_from(payload)[1], [payload[at : at + ID_BYTES] for at in starts]
+class Range(NamedTuple):
+    """Frames that came one after another."""
+
+    first: bytes
+    """The identity of the first."""
+    frames: int = 1
+    digest: bytes = b""
+    """Of all their identities, if there are several."""
 
 
-def receipt_bytes(frames: float) -> float:
-    """Return the length of a receipt for so many frames."""
-    return _HEAD.size + ID_BYTES * frames
+class Receipt(NamedTuple):
+    version: int
+    unix_s: int
+    """The far end's time, or 0 if it cannot vouch for its clock."""
+    flags: int | None
+    """None from release 0.1.0."""
+    ranges: list[Range]
 
 
-class Receipts:
-    """Gathers identities for each link, for `interval_s` or until there are many."""
+def range_of(ids: bytes) -> Range:
+    """Name the frames whose identities are joined in `ids`."""
+    if len(ids) == ID_BYTES:
+        return Range(ids)
+    return Range(ids[:ID_BYTES], len(ids) // ID_BYTES, hashlib.sha256(ids).digest()[:ID_BYTES])
 
-    def __init__(self, interval_s: float) -> None:
-        self._interval_s = interval_s
-        self._waiting: dict[str, tuple[float, list[bytes]]] = {}
-        self._full: set[str] = set()
-        self._tried_on = 0
 
-    def add(self, topic: str, ids: Iterable[bytes], now_s: float) -> None:
-        """Note frames that came on `topic` and are now safe."""
-        _, waiting = self._waiting.setdefault(topic, (now_s + self._interval_s, []))
-        waiting.extend(ids)
-        if len(waiting) >= FULL:
-            self._full.add(topic)
+def write_list(unix_s: float, flags: int, ids: Iterable[bytes] = ()) -> bytes:
+    """Return a receipt of version 1."""
+    return b"%b%b%b%c" % (_HEAD.pack(1, int(unix_s) % 2**32), b"".join(ids), _FLAGS_FOLLOW, flags)
 
-    def publish(self, connection: Link, now_s: float, unix_s: float) -> int:
-        """Send the receipts that are due, and return how many. Lost ones cost only a resend."""
-        sent = 0
-        for topic, payload in self.due(now_s, unix_s):
-            if connection.unsent < _MAX_UNSENT:
-                # A broker reports a denial only at QoS 1.
-                first = self._tried_on != connection.connects
-                sent += connection.publish(topic, payload, int(first))
-                self._tried_on = connection.connects
-        return sent
 
-    def due(self, now_s: float, unix_s: float) -> Iterator[tuple[str, bytes]]:
-        """Yield the topic and payload of each receipt whose time has come."""
-        topics, self._full = self._full, set()
-        for topic, (due_s, _) in self._waiting.items():
-            if due_s > now_s:
-                break
-            topics.add(topic)
-        head = _HEAD.pack(VERSION, int(unix_s) % 2**32)
-        for topic in topics:
-            _, ids = self._waiting.pop(topic)
-            for first in range(0, len(ids), _MOST):
-                yield topic + RECEIPTS, head + b"".join(ids[first : first + _MOST])
+def write_ranges(unix_s: float, flags: int, ranges: Iterable[Range]) -> bytes:
+    """Return a receipt of version 2."""
+    named = b"".join(b"%b%c%b" % it for it in ranges)
+    return b"%b%c%b" % (_HEAD.pack(2, int(unix_s) % 2**32), flags, named)
+
+
+def read_receipt(payload: bytes) -> Receipt:
+    at, end = _HEAD.size, len(payload)
+    version, unix_s = _HEAD.unpack_from(payload) if end >= at else (0, 0)
+    if version == 1 and (end - at) % ID_BYTES == 0:
+        ranges = [Range(payload[it : it + ID_BYTES]) for it in range(at, end, ID_BYTES)]
+        has_flags = ranges and ranges[-1].first.startswith(_FLAGS_FOLLOW)
+        return Receipt(1, unix_s, ranges.pop().first[-1] if has_flags else None, ranges)
+    if version == 2 and end > at:
+        flags, ranges, at = payload[at], [], at + 1
+        while (count_at := at + ID_BYTES) < end and (frames := payload[count_at]):
+            digest_end = count_at + 1 + (ID_BYTES if frames > 1 else 0)
+            ranges.append(Range(payload[at:count_at], frames, payload[count_at + 1 : digest_end]))
+            at = digest_end
+        if at == end:
+            return Receipt(2, unix_s, flags, ranges)
+    raise BadData("receipt", "expected a receipt of version 1 or 2")

@@ -54,6 +54,11 @@ class Topics:
         """The MQTT filter for the frames that one site, or every site, sends to the cloud."""
         return f"{self.name}/{'+' if site is None else escape(site)}/+"
 
+    @property
+    def calls(self) -> str:
+        """The MQTT topic on which a bridge tells every device that it may have missed frames."""
+        return f"{self.name}/*/*{RECEIPTS}"
+
     def predictions(self, site: str) -> str:
         """The MQTT topic of a site's predictions."""
         return f"{self.name}/predictions/{escape(site)}/out"

@@ -5,11 +5,11 @@ from collections.abc import Callable, Collection, Iterable
 
 from thinwire.bundle.pipeline import Pipeline
 from thinwire.edge.nodes.node_set import Frames
-from thinwire.operators.frames.format import MAX_FRAME_BYTES, frame_id
+from thinwire.operators.frames.format import MAX_FRAME_BYTES
 from thinwire.runtime.counters import Counters
+from thinwire.transport.far_end import CALL, Arrival, FarEnd
 from thinwire.transport.link import Endpoint
-from thinwire.transport.receipts import Receipts
-from thinwire.transport.topics import Topics
+from thinwire.transport.topics import RECEIPTS, Topics
 
 MAX_WAITING = 16_384
 _AT_ONCE = 256
@@ -58,11 +58,17 @@ class Children:
         self._links = links
         self._counters = counters
         self._waiting: deque[tuple[str, bytes]] = deque()
-        self._unsafe: dict[str, set[bytes]] = {}
-        self._receipts = Receipts(pipeline.receipts_ns / 1e9)
+        self._unsafe: list[tuple[Arrival, bool]] = []
+        """Each frame taken since `safe`, and whether it was kept."""
+        self._end = FarEnd(pipeline.receipts_ns / 1e9)
+        self._called_on: int | None = 0
+        """The connection on which children were last called, or None after dropping a frame."""
         self.connection = broker.connect(list(links), self._arrive, pipeline.keepalive_s)
 
     def close(self) -> None:
+        self._end.flush()
+        self._end.publish(self.connection, 0, 0)
+        self._call()
         self.connection.close()
 
     @property
@@ -72,25 +78,36 @@ class Children:
 
     def pass_to(self, receive: Callable[[Frames], list[bytes]]) -> None:
         """Hand over the frames that have arrived. `receive` returns those that it has kept."""
-        by_topic: dict[str, list[bytes]] = {}
+        by_topic: dict[str, list[Arrival]] = {}
         for _ in range(min(len(self._waiting), _AT_ONCE)):
-            topic, payload = self._waiting.popleft()
-            by_topic.setdefault(topic, []).append(payload)
-        for topic, payloads in by_topic.items():
-            self._counters.counts["frames_received"] += len(payloads)
-            if kept := receive(self._links[topic]._replace(payloads=payloads)):
-                self._unsafe.setdefault(topic, set()).update(map(frame_id, kept))
+            if arrival := self._end.take(*self._waiting.popleft()):
+                by_topic.setdefault(arrival.topic, []).append(arrival)
+        for topic, arrivals in by_topic.items():
+            self._counters.counts["frames_received"] += len(arrivals)
+            kept = set(receive(self._links[topic]._replace(payloads=[it.frame for it in arrivals])))
+            self._unsafe += [(it, it.frame in kept) for it in arrivals]
+        # With nothing to save, nobody will call `safe`.
+        if not any(is_kept for _, is_kept in self._unsafe):
+            self.safe(0)
 
     def safe(self, now_s: float) -> None:
         """Note that all that was taken is on disk."""
-        for topic, ids in self._unsafe.items():
-            self._receipts.add(topic, ids, now_s)
+        for arrival, is_kept in self._unsafe:
+            self._end.settle(arrival, now_s, kept=is_kept)
         self._unsafe.clear()
 
     def confirm(self, now_s: float, unix_s: float | None) -> None:
         """Send the receipts that are due."""
-        self._receipts.publish(self.connection, now_s, unix_s or 0)
-        self._counters.problem("children", self.connection.trouble)
+        connection = self.connection
+        self._end.publish(connection, now_s, unix_s or 0)
+        if self._called_on != connection.connects and connection.connected and not self._waiting:
+            self._called_on = connection.connects
+            self._call()
+        self._counters.problem("children", connection.trouble)
+
+    def _call(self) -> None:
+        for topic in self._links:
+            self.connection.publish(topic + RECEIPTS, CALL)
 
     def _arrive(self, topic: str, payload: bytes, retained: bool) -> None:
         if len(payload) > MAX_FRAME_BYTES:
@@ -98,6 +115,7 @@ class Children:
                 "too large", topic, f"a frame has at most {MAX_FRAME_BYTES} bytes"
             )
         elif len(self._waiting) >= MAX_WAITING:
+            self._called_on = None
             self._counters.set_aside("busy", topic, "it gets no receipt, so it will be sent again")
         elif topic in self._links:
             self._waiting.append((topic, payload))

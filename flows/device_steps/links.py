@@ -1,10 +1,11 @@
 """The steps at both ends of the device flow, which receive from its links and send on them."""
 
+import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from os import PathLike
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from thinwire.edge.nodes.node_set import Frames
 from thinwire.edge.offload.pending_answers import PendingAnswers
@@ -20,6 +21,8 @@ from thinwire.transport.topics import REPLIES, Topics
 
 if TYPE_CHECKING:
     from thinwire.edge.rollout.updates import Updates
+
+_LAST_RECEIPTS_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,7 @@ def receive(
 def send(links: Links, has_worked: Callable[[], bool], batch: Batch) -> None:
     """Publish frames and receipts, and take in receipts."""
     now_s = batch.now.monotonic_ns / 1e9
-    links.uplink.send(batch.queued, now_s)
+    links.uplink.send(batch.queued, now_s, finishing=batch.drained)
     if links.children:
         if batch.saved:
             links.children.safe(now_s)
@@ -78,6 +81,14 @@ def send(links: Links, has_worked: Callable[[], bool], batch: Batch) -> None:
     for side in (links.uplink, links.children):
         if side and side.connection.refusal and (batch.drained or not has_worked()):
             raise UserError(side.connection.refusal)
+
+
+def take_last_receipts(uplink: Uplink) -> None:
+    """Before stopping, spare the next start from sending again what has long arrived."""
+    deadline_s = time.monotonic() + _LAST_RECEIPTS_S
+    while uplink.is_in_runs and (now_s := time.monotonic()) < deadline_s:
+        uplink.send((), now_s, finishing=True)
+        time.sleep(0.005)
 
 
 def connect(
@@ -98,13 +109,23 @@ def connect(
 
         updates = stack.enter_context(closing(Updates(generations, trust, counters)))
         also = updates.filters
-    if pipeline.offload.is_learnt and (top := str(pipeline.offload.node)) in nodes:
+    top = str(pipeline.offload.node)
+    if learns := pipeline.offload.is_learnt and top in nodes:
         also = [*also, *(Topics(pipeline.name).replies(site, top) for site in sites)]
     links = outbound_links(pipeline, sites, nodes) | outbox.topics()
-    timing: dict[str, Any] = {"receipts_s": pipeline.receipts_ns / 1e9, "keepalive_s": keepalive_s}
-    uplink = stack.enter_context(
-        closing(Uplink(above, links, outbox, counters, also=also, **timing))
+    uplink = Uplink(
+        above,
+        links,
+        outbox,
+        counters,
+        receipts_s=pipeline.receipts_ns / 1e9,
+        keepalive_s=keepalive_s,
+        quiet_s=pipeline.quiet_ns / 1e9,
+        # An offload policy judges the link by its receipts.
+        prompt=learns,
+        also=also,
     )
+    stack.callback(uplink.close)
     children, relays = None, []
     if inbound := inbound_links(pipeline, sites, nodes):
         children = stack.enter_context(closing(Children(below, inbound, pipeline, counters)))

@@ -57,6 +57,7 @@ class Generator:
                     self.counters,
                     receipts_s=pipeline.receipts_ns / 1e9,
                     keepalive_s=pipeline.keepalive_s,
+                    quiet_s=schedule.hold_s,
                 )
                 self._outboxes.append(outbox)
                 self._uplinks.append(stack.enter_context(closing(uplink)))
@@ -88,7 +89,7 @@ class Generator:
         if now_s - self._swept_s > _SWEEP_S:
             self._swept_s = now_s
             for uplink in self._uplinks:
-                uplink.send((), now_s)
+                uplink.send((), now_s, finishing=self.turns == schedule.turns)
                 if uplink.connection.refusal:
                     raise UserError(uplink.connection.refusal)
         return stop < due

@@ -73,7 +73,7 @@ def through_brokers(
             uplink.send((), since_s)
             while outbox.frames > down_to or outbox.size > outbox.limit_bytes / 2:
                 time.sleep(0.002)
-                uplink.send((), now_s := time.monotonic())
+                uplink.send((), now_s := time.monotonic(), finishing=not down_to)
                 if carrying.done():
                     carrying.result()
                 if refusal := uplink.connection.refusal or bridge.connection.refusal:

@@ -64,6 +64,7 @@ def acl_file(name: str, rights: Mapping[str, Sequence[Right]]) -> str:
     every login send on the link of the same name, and only the differences from that are listed.
     """
     lines = [f"pattern {access} {topic}" for access, topic in _sends(f"{name}/%u")]
+    lines.append(f"pattern read {Topics(name).calls}")
     for login, granted in rights.items():
         implied = _sends(f"{name}/{login}")
         topics = {topic for _, topic in granted}

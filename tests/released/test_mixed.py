@@ -83,6 +83,12 @@ def test_released_devices_work_with_todays_bridge_and_cloud(site, upgraded):
     assert [devices[node].process.wait(30) for node in "bc"] == [0, 0]
 
 
+def test_todays_devices_work_with_a_released_bridge_and_gateway(site):
+    jobs = {job: site.start(job, old=job in ("bridge", "a")) for job in ("bridge", "cloud", *"abc")}
+    site.assert_ends_exact()
+    assert [jobs[node].process.wait(30) for node in "bc"] == [0, 0]
+
+
 def test_todays_jobs_finish_what_released_ones_began(site):
     speeds = {"bridge": 0, "cloud": 0, "a": 1, "b": 1.5, "c": 0.5}
     jobs = [site.start(job, old=True, speed=speed) for job, speed in speeds.items()]

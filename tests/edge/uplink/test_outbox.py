@@ -18,13 +18,12 @@ from thinwire.flows.device_steps.batch import Batch
 from thinwire.flows.device_steps.commit import Commit
 from thinwire.flows.device_steps.links import Links
 from thinwire.operators.errors import BadData, UserError
-from thinwire.operators.frames.format import frame_id
 from thinwire.operators.join.storage import Changes, Entry
 from thinwire.runtime.counters import Counters
 from thinwire.runtime.lifecycle import read_clocks
 from thinwire.runtime.store import DiskJoinStore, Store
+from thinwire.transport.far_end import FarEnd
 from thinwire.transport.mqtt.connection import MqttBroker, MqttConnection
-from thinwire.transport.receipts import Receipts
 from thinwire.transport.topics import Topics, escape, sender_of
 
 
@@ -61,9 +60,10 @@ class Ends:
             return frames
 
     def confirm(self, payloads):
-        receipts = Receipts(0)
-        receipts.add(self.topic, map(frame_id, payloads), 0)
-        receipts.publish(self._far, 0, time.time())
+        end = FarEnd(0, takes_runs=False)
+        for payload in payloads:
+            end.settle(end.take(self.topic, payload), 0)
+        end.publish(self._far, 0, time.time())
 
     def pump_until(self, condition, later_s=0):
         wait_until(lambda: self.uplink.send((), time.monotonic() + later_s) or condition(), 60)
