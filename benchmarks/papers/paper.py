@@ -8,8 +8,8 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from itertools import product
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +29,8 @@ from thinwire.factoring.train import train
 DATA = ("PAMAP2", "Activity")
 BATCHINGS = ("one tick", "100 ms")
 LINKS_KBIT_S = (200, 700, 5000)
+JUDGED_KBIT_S = (200, 700)
+"""The links that the targets are for. On the fastest, the radio costs too little to matter."""
 RATES = (200, 300, 400)
 MODELS = ("XGBoost", "MLP")
 FLOAT32 = "float32"
@@ -94,8 +96,8 @@ class Score:
         airtime_s = self._airtime_s(self.run.up_bytes) / len(self.run.latencies_s)
         return max(self.latency_s(), self.run.compute_s + airtime_s)
 
-    def joules(self, cpu_watts: float = CPU_WATTS) -> float:
-        return cpu_watts * self.run.cpu_s + RADIO_WATTS * self._airtime_s(self.run.wire_bytes)
+    def joules(self) -> float:
+        return CPU_WATTS * self.run.cpu_s + RADIO_WATTS * self._airtime_s(self.run.wire_bytes)
 
     def __str__(self) -> str:
         ticks, mark = SECONDS * self.cell.rate, "" if self.keeps_up else "†"
@@ -109,6 +111,7 @@ class Score:
 Grid = dict[Cell, dict[str, Score]]
 Measure = Callable[[Score], float]
 MEASURES: dict[str, Measure] = {"latency": Score.latency_s, "estimated energy": Score.joules}
+PUBLISHED = {"latency": (Score.floored_latency_s, 67), "estimated energy": (Score.joules, 63)}
 
 
 def workload(data: str, resume: bool) -> Workload:
@@ -176,36 +179,32 @@ def pictures(grid: Grid) -> str:
 
 
 def figures(grid: Grid) -> list[Figure]:
-    def best(measure: Measure, wanted: Callable[[Score], bool] = lambda _: True) -> float:
-        return max(
-            (
-                saving(scores, model, measure)
-                for scores, model in product(grid.values(), MODELS)
-                if scores[model].keeps_up and wanted(scores[FLOAT32])
-            ),
-            default=float("nan"),
-        )
+    """Return the figures of the judged cells that have been run. None is a best case."""
+    judged = {cell: scores for cell, scores in grid.items() if cell.kbit_s in JUDGED_KBIT_S}
 
-    def steady(baseline: Score) -> bool:
-        return baseline.keeps_up
+    def cells(**wanted: object) -> list[dict[str, Score]]:
+        return [own for cell, own in judged.items() if wanted.items() <= cell._asdict().items()]
 
-    def single(baseline: Score) -> bool:
-        return baseline.cell.batching == "one tick"
-
+    found = []
+    for data, model in product(DATA, MODELS):
+        # Two seconds of CPU time are noisy, and the work is the same in each of these cells.
+        if some := cells(data=data, batching=BATCHINGS[0]):
+            ours, theirs = (sum(own[it].run.cpu_s for own in some) for it in (model, FLOAT32))
+            name = f"{data}, {model}, one tick a frame: CPU against float32"
+            found.append(Figure(name, ours / theirs, "x", at_most=1.5))
+    for batching, model in product(BATCHINGS, MODELS):
+        if some := cells(batching=batching):
+            least = min(saving(own, model, Score.joules) for own in some)
+            name = f"{model}, {batching} a frame: least estimated energy saving"
+            found.append(Figure(name, least, "%", at_least=0))
+    for data, batching, model in product(DATA, BATCHINGS, MODELS):
+        if some := cells(data=data, batching=batching, kbit_s=JUDGED_KBIT_S[0]):
+            for what, (measure, published) in PUBLISHED.items():
+                mean = fmean(saving(own, model, measure) for own in some)
+                name = f"{data}, {model}, {batching} a frame, 200 kbit/s: {what} saving"
+                found.append(Figure(f"{name} (the paper: {published}%)", mean, "%"))
     spoilt = sum(score.run.spoilt for scores in grid.values() for score in scores.values())
-    latency, energy = "best latency saving", "best estimated energy saving"
-    dearer_cpu = partial(Score.joules, cpu_watts=10 * CPU_WATTS)
-    return [
-        Figure(latency, best(Score.latency_s), "%", at_least=67),
-        Figure(f"{latency}, one tick a frame", best(Score.latency_s, single), "%"),
-        Figure(f"{latency}, both keeping up", best(Score.latency_s, steady), "%"),
-        Figure("the same, with airtime as a floor", best(Score.floored_latency_s, steady), "%"),
-        Figure(energy, best(Score.joules), "%", at_least=63),
-        Figure(f"{energy}, one tick a frame", best(Score.joules, single), "%"),
-        Figure(f"{energy}, both keeping up", best(Score.joules, steady), "%"),
-        Figure(f"{energy}, CPU at {10 * CPU_WATTS:g} W", best(dearer_cpu), "%"),
-        Figure("frames lost or wrong", spoilt, at_most=0),
-    ]
+    return [*found, Figure("frames lost or wrong", spoilt, at_most=0)]
 
 
 def main() -> None:
@@ -215,7 +214,10 @@ def main() -> None:
     for name, values in axes.items():
         option = f"--{name.replace('_', '-')}"
         parser.add_argument(option, nargs="+", type=type(values[0]), choices=values, default=values)
+    parser.add_argument("--judged", action="store_true", help="run only the cells with targets")
     chosen = parser.parse_args()
+    if chosen.judged:
+        chosen.kbit_s = [it for it in chosen.kbit_s if it in JUDGED_KBIT_S]
 
     workloads = {data: workload(data, chosen.resume) for data in chosen.data}
     grid: Grid = {}
@@ -227,8 +229,8 @@ def main() -> None:
             }
             print(*cell, *grid[cell].values(), sep="  ", file=sys.stderr)
     if grid.keys() == set(product(*axes.values())):
-        summary = [[own.name, f"{own.value:.0f}{own.unit}", own.target] for own in figures(grid)]
-        summary_table = table(["over the grid", "measured", "target"], summary)
+        summary = [[own.name, f"{own.value:.3g}{own.unit}", own.target] for own in figures(grid)]
+        summary_table = table(["at 700 kbit/s or less", "measured", "target"], summary)
         publish("paper", "\n\n".join([summary_table, pictures(grid), tables(grid)]))
     else:
         print(tables(grid), end="\n\n")

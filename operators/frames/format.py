@@ -252,7 +252,7 @@ class FrameFormat:
         if self.tables is None:
             body, mixed = partials.astype("<f4", copy=False).tobytes(), False
         elif self._one_tick_coder and partials.dtype.kind == "u":
-            body, mixed = self._one_tick_coder.encode(partials.ravel().tolist())
+            body, mixed = self._one_tick_coder.encode(tuple(partials.T.tolist()[0]))
         else:
             return None
         flags |= mixed * MIXED_RADIX | holds * HOLDS

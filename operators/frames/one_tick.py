@@ -4,10 +4,16 @@ It gives the bytes that `coder.encode` gives. Python's integers have no top, so 
 stays one number, and there is nothing to carry.
 """
 
+from collections.abc import Callable, Sequence
+from functools import cache
+from math import prod
+
 from thinwire.operators.frames.coder import LAST_SLOT, MAX_DIGIT, NARROW, NEIGHBOURS, CodingModel
 
 _FIRST = NEIGHBOURS - 1
 """The context of a column with none before it."""
+_MOST_KEPT = 1024
+"""Where a tick can take no more values than this, the body of each is worked out once."""
 
 
 class OneTickCoder:
@@ -18,14 +24,17 @@ class OneTickCoder:
         rows = [list(model.rows[origin : origin + NEIGHBOURS]) for origin in model.origins]
         self._columns = list(zip(rows, model.alphabets, model.shifts, strict=True))
         self._mixed_bytes = (limit + 65535) >> 16
+        self.encode: Callable[[tuple[int, ...]], tuple[bytes, bool]] = self._encode
+        """Returns the shortest body, and whether it is in mixed radix."""
+        if prod(model.alphabets) <= _MOST_KEPT:
+            self.encode = cache(self._encode)
 
     @staticmethod
     def serves(model: CodingModel) -> bool:
         """Whether every code is a single digit in mixed radix."""
         return bool(max(model.alphabets, default=1) <= MAX_DIGIT)
 
-    def encode(self, codes: list[int]) -> tuple[bytes, bool]:
-        """Return the shortest body, and whether it is in mixed radix."""
+    def _encode(self, codes: Sequence[int]) -> tuple[bytes, bool]:
         bounds, low, span, bits, context = self._bounds, 0, 1 << 32, 32, _FIRST
         for code, (rows, alphabet, shift) in zip(codes, self._columns):  # noqa: B905
             if not 0 <= code < alphabet:
@@ -49,7 +58,7 @@ class OneTickCoder:
             return mixed, True
         return body, False
 
-    def _mixed(self, codes: list[int]) -> bytes:
+    def _mixed(self, codes: Sequence[int]) -> bytes:
         low, span, bits = 0, 1 << 32, 32
         for code, alphabet in zip(codes, self._alphabets):  # noqa: B905
             span //= alphabet

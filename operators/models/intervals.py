@@ -39,7 +39,7 @@ class IntervalEncoder:
         if ticks == 1:
             found = [
                 codes[bisect_left(edges, value)] if value == value else MISSING_CODE
-                for value, (edges, codes) in zip(features.ravel().tolist(), self._lists)  # noqa: B905
+                for (value,), (edges, codes) in zip(features.tolist(), self._lists)  # noqa: B905
             ]
             return np.array(found, self._type)[:, None]
         encoded = np.empty(features.shape, self._type)

@@ -5,6 +5,7 @@ partial begins with a `Receiving`. The first column of a partial has one value m
 can give. It marks silence, and reaches the next network as a flag beside zeros.
 """
 
+import threading
 from bisect import bisect_left
 from dataclasses import dataclass
 from functools import cached_property
@@ -78,24 +79,17 @@ class Graph:
             outputs[:, start : start + step] = session.run(None, feed)[0].T
         return outputs
 
-    def run_one(self, inputs: Any) -> Singles:
-        """Turn one tick's inputs, in any shape, into (1, outputs)."""
-        session, name = self._session
-        row = np.array(inputs, np.float32).reshape(self._row_shape)
-        outputs: Singles = session.run(self._output_names, {name: row})[0]
-        return outputs
+    def run_one(self, inputs: Any) -> list[float]:
+        """Turn one tick's inputs, end to end, into its outputs."""
+        return self._bound.run(inputs)
 
     def check(self) -> None:
         """Load the graph and try its test vectors, unless that has been done."""
         _ = self._session
 
     @cached_property
-    def _row_shape(self) -> tuple[int, ...]:
-        return (1, *self.probes.shape[1:])
-
-    @cached_property
-    def _output_names(self) -> list[str]:
-        return [self._session[0].get_outputs()[0].name]
+    def _bound(self) -> "_BoundRow":
+        return _BoundRow(*self._session, self.probes.shape[1:], self.expected.shape[1])
 
     @cached_property
     def _session(self) -> tuple[Any, str]:
@@ -110,6 +104,24 @@ class Graph:
                 "onnxruntime that it was trained with, which `thinwire inspect --json` shows."
             )
         return session, name
+
+
+class _BoundRow(threading.local):
+    """A session bound to each thread's own arrays for one row, which makes a call cheaper."""
+
+    def __init__(self, session: Any, name: str, shape: tuple[int, ...], outputs: int) -> None:
+        given, made = np.zeros((1, *shape), np.float32), np.zeros((1, outputs), np.float32)
+        binding, made_name = session.io_binding(), session.get_outputs()[0].name
+        binding.bind_input(name, "cpu", 0, np.float32, given.shape, given.ctypes.data)
+        binding.bind_output(made_name, "cpu", 0, np.float32, made.shape, made.ctypes.data)
+        self._parts = (session, binding, given.reshape(-1), made[0])
+
+    def run(self, inputs: Any) -> list[float]:
+        session, binding, given, made = self._parts
+        given[:] = inputs
+        session.run_with_iobinding(binding)
+        outputs: list[float] = made.tolist()
+        return outputs
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,7 +159,7 @@ class Scaling:
     def apply_one(self, features: list[float]) -> Any:
         """As `apply`, for one tick."""
         if self._plain is None:
-            return self.apply(np.array(features)[:, None])
+            return self.apply(np.array(features)[:, None]).ravel()
         # A missing value fails all three comparisons.
         return [
             (value - centre) / spread
@@ -211,12 +223,12 @@ class Sending:
             partials[0, silent] = marker
         return partials
 
-    def apply_one(self, outputs: Singles) -> Partials:
-        """As `apply`, for the (1, width) outputs of a tick that is not silent."""
+    def apply_one(self, outputs: list[float]) -> Partials:
+        """As `apply`, for the outputs of a tick that is not silent."""
         if self.edges is None:
-            return self.apply(outputs.T, np.False_)
+            return self.apply(np.array(outputs, np.float32)[:, None], np.False_)
         edges, kind = self._plain
-        return np.array([bisect_left(edges, it) for it in outputs.tolist()[0]], kind)[:, None]
+        return np.array([bisect_left(edges, it) for it in outputs], kind)[:, None]
 
     @cached_property
     def _plain(self) -> tuple[list[float], np.dtype[Any]]:
@@ -270,7 +282,7 @@ class NetworkEncoder:
 
     def encode(self, features: Floats) -> Partials:
         """Turn (features, ticks) into (outputs, ticks)."""
-        if features.shape[1] == 1 and not all(map(isnan, values := features.ravel().tolist())):
+        if features.shape[1] == 1 and not all(map(isnan, values := features.T.tolist()[0])):
             return self.sending.apply_one(self.graph.run_one(self.scaling.apply_one(values)))
         step = max(16 * _CHUNK_VALUES // self.scaling.sources.size, 1)
         silent = np.asarray(np.isnan(features).all(axis=0))
