@@ -8,6 +8,7 @@ from typing import Any
 from thinwire.cli import jobs
 from thinwire.cli.console import option, result, table, thinwire_command, wants_json
 
+_MOST_NAMED = 3
 _UNITS = (("years", 365.25 * 86_400), ("d", 86_400), ("h", 3600), ("min", 60))
 
 
@@ -81,6 +82,10 @@ def _note(row: dict[str, Any]) -> str:
         return f"refused: {row['refusal']}"
     if row["never_arrived"]:
         return f"never arrived: {', '.join(row['never_arrived'])}"
+    if shares := list(row["missing_channels"].items()):
+        named = ", ".join(f"{name} {share:.1%}" for name, share in shares[:_MOST_NAMED])
+        more = f" and {len(shares) - _MOST_NAMED} more" if len(shares) > _MOST_NAMED else ""
+        return f"lacks channels: {named}{more}"
     if row["refresh_due"] is not False:
         verdict = "refresh due" if row["refresh_due"] else "drift? Try --look-back 1d"
         return f"frames {row['size_ratio']:.1f} times as large as expected: {verdict}"

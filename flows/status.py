@@ -1,6 +1,7 @@
 """What the frames in Kafka say about each site and device."""
 
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
@@ -13,8 +14,9 @@ from thinwire.flows.cloud_steps.catalogue import Catalogue, Checked
 from thinwire.flows.cloud_steps.drift_watch import DriftWatch
 from thinwire.flows.cloud_steps.site_watch import quiet_after_s
 from thinwire.flows.cloud_steps.waiting import can_wait, require_credible
-from thinwire.operators.blocks import Evidence
+from thinwire.operators.blocks import Evidence, Run
 from thinwire.operators.errors import BadData, UserError
+from thinwire.operators.features.spec import used_channels
 from thinwire.recordings.ordering.spool import site_order
 from thinwire.runtime.counters import Counters
 from thinwire.transport.kafka.cluster import KafkaCluster
@@ -36,6 +38,9 @@ class _Seen:
     payload_bytes: int = 0
     reported: _Ranges = field(default_factory=list)
     present: _Ranges = field(default_factory=list)
+    present_ticks: int = 0
+    lacked: Counter[str] = field(default_factory=Counter)
+    """For each channel, how many of `present_ticks` lacked it. Both count a duplicate again."""
     never_arrived: list[str] = field(default_factory=list)
     refusal: str | None = None
     waiting: int = 0
@@ -99,6 +104,9 @@ class Fleet:
                 if expected and device in self._bundle.devices:
                     lacked = _ticks(_union(expected + seen.present)) - _ticks(_union(seen.present))
                     row["missing_share"] = lacked / _ticks(expected)
+                row["missing_channels"] = {
+                    name: ticks / seen.present_ticks for name, ticks in seen.lacked.most_common()
+                }
                 rows.append(row | {"never_arrived": seen.never_arrived, "refusal": seen.refusal})
         return rows
 
@@ -119,13 +127,23 @@ class Fleet:
         return self._sites[site].setdefault(device, _Seen())
 
     def _hear_all(self, frame: Checked, arrived_ns: int) -> None:
-        site, version, slot, _, (start, stop, _, _, _, stated), _ = frame
-        node = self._catalogue.bundle(version[1]).inputs[slot]
+        site, version, slot, payload, header, _ = frame
+        start, stop, _, _, _, stated = header
+        bundle = self._catalogue.bundle(version[1])
+        node = bundle.inputs[slot]
+        lacking, skipped = node.frames.gaps(payload, header)
+        pieces = Run(start, stop, node.frames.silence, b"", skipped=skipped).pieces()
+        lacked = {} if lacking is None else dict(zip(node.channels, lacking.sum(1), strict=True))
         for device, evidence in zip(node.devices, stated or node.frames.all_present, strict=True):
             if evidence != Evidence.SILENT:
                 seen = self._seen(site, device)
                 seen.version = max(version, seen.version, key=lambda it: it[0] or 0)
-                self._hear(seen, range(start, stop), evidence, arrived_ns)
+                for piece in pieces:
+                    self._hear(seen, range(piece.start, piece.stop), evidence, arrived_ns)
+                if lacked and evidence == Evidence.PRESENT:
+                    part = bundle.parts[device]
+                    own = used_channels(part.channels, part.features)
+                    seen.lacked += Counter({name: int(lacked[name]) for name in own})
 
     def _note(self, site: str, node: str, notice: Notice) -> None:
         # A node speaks only for itself and for those below it.
@@ -144,6 +162,7 @@ class Fleet:
             or arrived_ns - seen.offset_at_ns > stale_ns
         ):
             seen.offset_ns, seen.offset_at_ns = offset_ns, arrived_ns
+        seen.present_ticks += len(run) * (evidence == Evidence.PRESENT)
         for ranges in (seen.reported, seen.present)[: 1 + (evidence == Evidence.PRESENT)]:
             if ranges and ranges[-1][1] == run.start:
                 ranges[-1] = (ranges[-1][0], run.stop)

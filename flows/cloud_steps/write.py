@@ -101,6 +101,9 @@ class Outputs:
     def _count(self, predictions: Predictions) -> None:
         counts = self._counters.counts
         counts["predictions"] += len(predictions)
+        lacking = predictions.lacking
+        rows = 0 if lacking is None else int(lacking.any(axis=0).sum())
+        counts["predictions_with_missing_channels"] += rows
         for evidence in set(predictions.evidence):
             missing, assumed = account(predictions.bundle.devices, evidence)
             rows = 0

@@ -199,6 +199,8 @@ class FrameFormat:
 
     def gaps(self, payload: bytes, header: Fields) -> tuple[Bools | None, Bools | None]:
         """Return the `lacking` and `skipped` of the run in a frame that `check` has passed."""
+        if not header[3] & _GAPS:
+            return None, None
         ticks = header[1] - header[0]
         _, marked, entries, _ = read_extension(payload, extension_at(payload), header[3], ticks)
         skipped = as_bools(marked, ticks) if marked else None

@@ -13,6 +13,7 @@ from tests.flows.test_jobs import site  # noqa: F401
 from tests.waiting import wait_until
 from thinwire.factoring.split import split
 from thinwire.flows.replay import replay
+from thinwire.flows.status import status
 from thinwire.recordings.simulator import simulated_pipeline
 
 WHOLE = sensors.rows(sites=2, ticks=150, seed=1)
@@ -118,11 +119,19 @@ def test_skipped_ticks_end_no_frame_and_get_no_prediction(parents, send):
 def test_live_jobs_name_what_a_replay_does(site, send):  # noqa: F811
     rows = ROWS.filter(TICK % 25 != 9)
     site.use(parents={"b": "a"}, send=send).bridge()
-    site.cloud()
+    cloud = site.cloud()
     for node in "abc":
         site.edge(node, rows=rows)
     site.assert_ends_as_replay(rows)
     assert named(site.predictions.table()) == empty_cells(rows)
+
+    found = {(it["site"], it["device"]): it for it in status(site.bundle, kafka=site.kafka.address)}
+    first = rows.filter(site="site1")
+    for device, name in zip("abc", EMPTY, strict=True):
+        share = first[name].null_count() / first.height
+        assert found["site1", device]["missing_channels"] == {name: pytest.approx(share, abs=0.1)}
+        assert found["site1", device]["missing_share"] == 0
+    assert cloud.stop()["predictions_with_missing_channels"] >= sum(map(bool, empty_cells(rows)))
 
 
 def test_a_nodes_own_answers_name_them(site):  # noqa: F811
