@@ -49,6 +49,7 @@ KINDS = {
     "SumEncoder": "operators.models.linear",
     "Tables": "operators.frames.tables",
     "TreeHead": "operators.models.trees",
+    "Trigger": "operators.frames.trigger",
 }
 """The classes that a bundle may hold, and where each is. Their names are part of the format."""
 

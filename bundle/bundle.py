@@ -17,7 +17,9 @@ from thinwire.operators.errors import UserError, suggest
 from thinwire.operators.features.channels import Channel
 from thinwire.operators.features.spec import Feature, calendar_values, used_channels
 from thinwire.operators.frames.format import FrameFormat
+from thinwire.operators.frames.framer import Framer
 from thinwire.operators.frames.tables import Tables
+from thinwire.operators.frames.trigger import Trigger
 from thinwire.operators.join.history import lagged
 from thinwire.operators.models.interfaces import Encoder, Head, Merger, Outcome, code_type
 from thinwire.operators.models.networks import NetworkEncoder, NetworkMerger, Singles
@@ -47,6 +49,8 @@ class Part:
     """Codes the partials that the node sends. None for floats."""
     answering: Answering | None = None
     """On the node that answers for its site, unless the cloud always does."""
+    trigger: Trigger | None = None
+    """When the encoder's partials are worth sending early. No id or fingerprint depends on it."""
 
 
 @dataclass(frozen=True)
@@ -135,6 +139,14 @@ class Node:
             tables=self.part.tables,
             channels=len(self.channels),
         )
+
+    def framer(self, pipeline: Pipeline, trigger: Trigger | None) -> Framer:
+        """Return what decides when the partials of the node's own features are sent."""
+        most = self.frames.max_ticks
+        is_merged = self.inputs or self.name not in pipeline.inputs(None)
+        period_ticks = pipeline.period_ticks if is_merged else 0
+        heartbeat_ticks = min(pipeline.heartbeat_ticks, most)
+        return Framer(min(pipeline.frame_ticks, most), heartbeat_ticks, trigger, period_ticks)
 
     def merge(self, stacked: Partials) -> Partials:
         """Turn the node's own partials, stacked on those of its inputs, into what it sends."""

@@ -1,5 +1,6 @@
 """The pipeline file."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ MAX_DEVICES = 4096
 MAX_DEPTH = 32
 MAX_FRAME_TICKS = 4096
 MAX_KEEPALIVE_S = 65_535
+HEARTBEAT_TICKS = 60
 
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 _NAME_RULE = "expected up to 64 letters, digits, _ or -, starting with a letter or digit"
@@ -48,6 +50,10 @@ class Pipeline:
     receipts_ns: int
     heartbeat_ticks: int
     """In hops. Zero unless devices send on change."""
+    tolerance: float | None
+    """How far live predictions may be from the final ones, if devices send on change."""
+    relays: bool
+    """Whether gateways pass frames on unmerged, as those of version 0.1.0 do on change."""
     keepalive_ns: int
     recording: RecordingSpec
     features: FeatureSpec
@@ -74,6 +80,11 @@ class Pipeline:
         return max(self.frame_ticks, self.heartbeat_ticks) * self.hop_ns
 
     @property
+    def period_ticks(self) -> int:
+        """The ticks between the frames in which a gateway sends what is final."""
+        return self.heartbeat_ticks - self.heartbeat_ticks % self.frame_ticks or self.frame_ticks
+
+    @property
     def keepalive_s(self) -> int:
         """Receipts show whether a link is alive, so by default no ping falls between two frames."""
         keepalive_ns = self.keepalive_ns or self.quiet_ns + 60 * SECOND_NS
@@ -92,12 +103,8 @@ class Pipeline:
         return [name for name, device in self.devices.items() if device.parent == parent]
 
     def inputs(self, node: str | None) -> list[str]:
-        """The nodes whose partials `node`, or the cloud for None, joins.
-
-        Devices that send on change rarely speak together, so their gateways pass frames on
-        as they are and the cloud joins them all.
-        """
-        if not self.heartbeat_ticks:
+        """The nodes whose partials `node`, or the cloud for None, joins."""
+        if not self.relays:
             return self.children(node)
         return list(self.devices) if node is None else []
 
@@ -122,7 +129,7 @@ def load_pipeline(source: PipelineLike, origin: str = "pipeline") -> Pipeline:
     top = Keys(source, origin) if isinstance(source, Mapping) else Keys.read(Path(source))
     top.allow(
         *("name", "step", "max_delay", "wait", "lateness", "max_ahead", "send", "heartbeat"),
-        *("receipts", "keepalive", "recording", "devices", *feature_spec.TOP_KEYS),
+        *("tolerance", "receipts", "keepalive", "recording", "devices", *feature_spec.TOP_KEYS),
         *offload_spec.TOP_KEYS,
     )
     top.require("name", '"activity"')
@@ -146,15 +153,19 @@ def load_pipeline(source: PipelineLike, origin: str = "pipeline") -> Pipeline:
         raise top.error("receipts", 'expected at least "100ms".')
     heartbeat_ticks = _parse_heartbeat(top, hop_ns)
     parents = {name: device.parent for name, device in devices.items()}
+    # A quiet device's ticks are timed from when a frame's last tick would have been sent.
+    filling_ns = max(max_delay_ns - hop_ns, 0) if heartbeat_ticks else max_delay_ns
     return Pipeline(
         name=name,
         step_ns=step_ns,
         max_delay_ns=max_delay_ns,
-        wait_ns=top.duration_ns("wait", max_delay_ns + 3 * SECOND_NS),
+        wait_ns=top.duration_ns("wait", filling_ns + 3 * SECOND_NS),
         lateness_ns=top.duration_ns("lateness", SECOND_NS),
         max_ahead_ns=top.duration_ns("max_ahead", 1200 * SECOND_NS + step_ns),
         receipts_ns=receipts_ns,
         heartbeat_ticks=heartbeat_ticks,
+        tolerance=_parse_tolerance(top),
+        relays=heartbeat_ticks > 0,
         keepalive_ns=keepalive_ns,
         recording=parse_recording(top.table("recording")),
         features=features,
@@ -167,14 +178,26 @@ def load_pipeline(source: PipelineLike, origin: str = "pipeline") -> Pipeline:
 
 def _parse_heartbeat(top: Keys, hop_ns: int) -> int:
     if top.choice("send", ("always", "on_change"), "always") == "always":
-        if "heartbeat" in top.values:
-            raise top.error("heartbeat", 'applies only with send = "on_change". Add that.')
+        for key in ("heartbeat", "tolerance"):
+            if key in top.values:
+                raise top.error(key, 'applies only with send = "on_change". Add that.')
         return 0
-    ticks = top.duration_ns("heartbeat", 60 * hop_ns) // hop_ns
+    ticks = top.duration_ns("heartbeat", HEARTBEAT_TICKS * hop_ns) // hop_ns
     if not 1 <= ticks <= MAX_FRAME_TICKS:
         longest = format_duration(MAX_FRAME_TICKS * hop_ns)
         raise top.error("heartbeat", f'expected from "{format_duration(hop_ns)}" to "{longest}".')
     return ticks
+
+
+def _parse_tolerance(top: Keys) -> float | None:
+    tolerance = top.get("tolerance", float)
+    if tolerance is not None and not 0 <= tolerance < math.inf:
+        raise top.error(
+            "tolerance",
+            "expected a share of labels, such as 0.005, or for a number an RMS difference in the "
+            f"target's units; got {tolerance:g}.",
+        )
+    return tolerance
 
 
 def _parse_devices(top: Keys) -> dict[str, DeviceSpec]:

@@ -5,7 +5,9 @@
     model        a line that describes the model
     rows         how many rows the coding tables were learnt from
     frame_ticks  the length of the frames measured
-    bytes        `body`, `payload`, `float32` and `mixed_radix`, summed over what reaches the cloud
+    bytes        `wire`, `megabytes_a_month`, `messages`, `body`, `payload`, `float32`,
+                 `float32_wire` and `mixed_radix`, summed over what reaches the cloud. The wire is
+                 an estimate, and the month is one site's, with TLS
     nodes        by name, for each node that sends anything:
         parent     its gateway, or None
         devices    the devices that it speaks for
@@ -19,6 +21,13 @@
     silent       by device, on that sample with the device silent: `agreement` with the full
                  prediction for a classifier, or else `rmse` against it; and `score`, a number
                  or None
+
+Every command that makes a bundle adds:
+
+    tolerance    with that key: its value, and on so many held-out `rows` the `live_error` and
+                 each class's `live_recall`
+    savings      where transport is most of the wire: `keys` that would lower it, each with the
+                 `wire` and `megabytes_a_month` that they would give
 
 `split` adds:
 
@@ -36,14 +45,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from thinwire.bundle.bundle import Bundle, Node
+from thinwire.bundle.pipeline import HEARTBEAT_TICKS
+from thinwire.factoring.sent_frames import frames_on_change, steady_frames
 from thinwire.factoring.sent_partials import Sent
 from thinwire.factoring.table import FeatureTable
-from thinwire.operators.blocks import Evidence, Ints, Partials, Run
-from thinwire.operators.frames.format import mixed_radix_bytes, peek
+from thinwire.factoring.wire import link_bytes
+from thinwire.operators.blocks import Ints, Partials
 from thinwire.operators.models.output import Scorer
 
 _MAX_FRAMES = 2000
 _MAX_FRAMED_TICKS = 50_000
+_MAX_DEVICE_TICKS = 400_000
+_MAX_VALUES = 20_000_000
+_HEARTBEATS_A_STRETCH = 40
 _COMPILE_FROM_CODES = 100_000
 _MAX_SILENT_ROWS = 10_000
 _SILENT_PREDICTIONS = 200_000
@@ -63,23 +77,35 @@ def measure(bundle: Bundle, table: FeatureTable) -> dict[str, Any]:
 
 def measure_bytes(bundle: Bundle, table: FeatureTable) -> dict[str, Any]:
     """Return `frame_ticks`, `bytes` and `nodes`."""
-    pipeline = table.pipeline
+    pipeline = bundle.pipeline
     tops = {node.name: node for node in bundle.inputs}
     every = (tops.get(name) or bundle.node(name) for name in pipeline.devices)
     senders = [node for node in every if node.devices]
     frame_ticks = min(pipeline.frame_ticks, *(node.frames.max_ticks for node in senders))
     rows, bounds = _sample_frames(table, frame_ticks)
+    if pipeline.heartbeat_ticks:
+        rows = stretch_rows(table)
     sent, framed = Sent(bundle, table, rows), replace(table, values={}).take(rows)
     if bundle.answering:
         some, chosen = with_past(bundle, table, rows)
         (codes,) = bundle.sent(some.values, some.site_index, some.ticks)
         sent.by_node[bundle.inputs[0].name] = codes[:, chosen]
+    if pipeline.heartbeat_ticks:
+        runs = frames_on_change(bundle, table.take(rows), sent)
+        bounds = np.append(np.flatnonzero(framed.starts), len(framed))
+    else:
+        runs = {it.name: steady_frames(it, sent.by_node[it.name], framed, bounds) for it in senders}
     compiled = sum(it.size for it in sent.by_node.values()) > _COMPILE_FROM_CODES
-    nodes: dict[str, dict[str, Any]] = {
-        node.name: {"parent": pipeline.devices[node.name].parent}
-        | _link(node, sent.by_node[node.name], framed, bounds, compiled)
-        for node in senders
-    }
+    nodes: dict[str, dict[str, Any]] = {}
+    for node in senders:
+        frames = node.frames.pack_framed(runs[node.name], compiled=compiled)
+        sizes = link_bytes(pipeline, node, frames, framed)
+        nodes[node.name] = {
+            "parent": pipeline.devices[node.name].parent,
+            "devices": list(node.devices),
+            "bytes": sizes,
+            "columns": _columns(node, sent.by_node[node.name], bounds, sizes["body"]),
+        }
     links = [nodes[node.name]["bytes"] for node in bundle.inputs]
     return {
         "frame_ticks": frame_ticks,
@@ -97,8 +123,23 @@ def frame_sample(table: FeatureTable) -> FeatureTable:
 
 
 def frame_rows(table: FeatureTable) -> Ints:
-    """Return the rows of `frame_sample`."""
-    return _sample_frames(table, table.pipeline.frame_ticks)[0]
+    """Return the rows of `frame_sample`: long stretches, if sending on change is or may be used."""
+    pipeline = table.pipeline
+    if pipeline.heartbeat_ticks or pipeline.frame_ticks == 1:
+        return stretch_rows(table)
+    return _sample_frames(table, pipeline.frame_ticks)[0]
+
+
+def stretch_rows(table: FeatureTable, device_ticks: int = _MAX_DEVICE_TICKS) -> Ints:
+    """Return rows from all over a table, in stretches so long that their ends cost little."""
+    pipeline = table.pipeline
+    least = _HEARTBEATS_A_STRETCH * (pipeline.heartbeat_ticks or HEARTBEAT_TICKS)
+    most = min(device_ticks // len(pipeline.devices), _MAX_VALUES // max(len(table.features), 1))
+    count = max(min(most, _MAX_FRAMED_TICKS) // least, 1)
+    if len(table) <= max(min(most, _MAX_FRAMED_TICKS), least):
+        return np.arange(len(table))
+    firsts = np.linspace(0, len(table) - least, count).astype(np.int64)
+    return (firsts[:, None] + np.arange(least)).ravel()
 
 
 def spread(count: int, most: int) -> Ints:
@@ -146,47 +187,15 @@ def _sample_frames(table: FeatureTable, frame_ticks: int) -> tuple[Ints, Ints]:
     return np.arange(bounds[-1]) + (firsts[chosen] - bounds[:-1]).repeat(lengths), bounds
 
 
-def _link(
-    node: Node, partials: Partials, framed: FeatureTable, bounds: Ints, compiled: bool
-) -> dict[str, Any]:
-    count, bounds = len(framed), np.union1d(bounds, np.flatnonzero(node.urgent(partials)) + 1)
-    heard = [np.logical_or.reduceat(framed.present[name], bounds[:-1]) for name in node.devices]
-    evidence = np.where(heard, Evidence.PRESENT, Evidence.ABSENT).astype(np.uint8).T
-    runs = [
-        Run(tick, tick + stop - start, partials[:, start:stop], known.tobytes())
-        for tick, start, stop, known in zip(
-            framed.ticks[bounds[:-1]].tolist(),
-            bounds[:-1].tolist(),
-            bounds[1:].tolist(),
-            evidence,
-            strict=True,
-        )
-    ]
-    frames = node.frames.pack(runs, compiled=compiled)
-    payload = sum(map(len, frames))
-    body = payload - sum(peek(frame).header_bytes for frame in frames)
-
+def _columns(node: Node, partials: Partials, bounds: Ints, body: float) -> list[dict[str, Any]]:
     tables = node.frames.tables
     shares = _entropies(partials, bounds) if tables else np.ones(len(partials))
-    bits = shares / shares.sum() * 8 * body / count
+    bits = shares / shares.sum() * 8 * body
     alphabets = [None] * len(partials) if tables is None else tables.alphabets.tolist()
-    return {
-        "devices": list(node.devices),
-        "bytes": {
-            "body": body / count,
-            "payload": payload / count,
-            "float32": 4 * _feature_count(node),
-            "mixed_radix": tables and mixed_radix_bytes(tables.alphabets),
-        },
-        "columns": [
-            {"explain": text, "alphabet": alphabet, "bits": round(share, 3)}
-            for text, alphabet, share in zip(_explain(node), alphabets, bits.tolist(), strict=True)
-        ],
-    }
-
-
-def _feature_count(node: Node) -> int:
-    return len(node.part.features) + sum(map(_feature_count, node.inputs))
+    return [
+        {"explain": text, "alphabet": alphabet, "bits": round(share, 3)}
+        for text, alphabet, share in zip(_explain(node), alphabets, bits.tolist(), strict=True)
+    ]
 
 
 def _explain(node: Node) -> list[str]:

@@ -21,10 +21,12 @@ import numpy as np
 from thinwire.bundle import archive
 from thinwire.bundle.archive import check_replaceable
 from thinwire.bundle.bundle import Bundle, BundleLike, load_bundle
-from thinwire.factoring.measure import frame_sample, measure_bytes
+from thinwire.factoring.measure import frame_sample
 from thinwire.factoring.neural.kinds import train_teacher
 from thinwire.factoring.neural.teacher import read_teacher
 from thinwire.factoring.table import FeatureTable
+from thinwire.factoring.tolerance.calibration import calibrated
+from thinwire.factoring.tolerance.savings import advised
 from thinwire.factoring.train import trainer
 from thinwire.factoring.training.holdout import hold_out
 from thinwire.factoring.training.refresh_checks import (
@@ -92,7 +94,8 @@ def refresh(
     rows.table = replace(rows.table, pipeline=current.pipeline)
     task = rows.task()
     refreshed = trainer(kind, current.pipeline)(task, **settings)
-    refreshed.cloud.report.update(measure_bytes(refreshed, frame_sample(rows.table)))
+    recorded = frame_sample(rows.table)
+    refreshed = advised(calibrated(refreshed, recorded, task.training, task.validation), recorded)
     refreshed.cloud.report["training"] = {"model": kind} | training_report(task, refreshed)
     test = rows.parts.test
     models = (current, refreshed)

@@ -1,6 +1,6 @@
 """What every node of a bundle sends for a table, with each device encoded only once."""
 
-from collections.abc import Iterator
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -17,7 +17,8 @@ class Sent:
     def __init__(self, bundle: Bundle, table: FeatureTable, rows: Ints | None = None) -> None:
         self._bundle, self._table, self._rows = bundle, table, rows
         self._count = len(table if rows is None else rows)
-        self._own: dict[str, list[Partials]] = {}
+        self.own: dict[str, Partials] = {}
+        """By device, the partials of its own features."""
         self.by_node: dict[str, Partials] = {}
         for node in bundle.inputs:
             self._send(node)
@@ -26,38 +27,42 @@ class Sent:
         """Return what reaches the cloud, if need be with one device silent."""
         own = None if silent is None else self._bundle.node(silent).own_silence
         if silent is None or own is None:
-            return np.concatenate([self.by_node[node.name] for node in self._bundle.inputs])
-        own = own.repeat(self._count, axis=1)
-        return np.concatenate([self._with(node, silent, own) for node in self._bundle.inputs])
+            return self.given({})
+        return self.given({silent: own.repeat(self._count, axis=1)})
 
     def lacking(self, device: str, channel: str) -> Partials:
         """Return what reaches the cloud when one channel of a device is dead."""
-        own = np.concatenate(list(self._encoded(self._bundle.node(device), channel)), axis=1)
-        return np.concatenate([self._with(node, device, own) for node in self._bundle.inputs])
+        return self.given({device: self._encoded(self._bundle.node(device), channel)})
+
+    def given(self, own: Mapping[str, Partials], rows: Ints | slice = slice(None)) -> Partials:
+        """Return what reaches the cloud for some rows, when some devices' partials are `own`."""
+
+        def sent(node: Node) -> Partials:
+            if own.keys().isdisjoint(node.devices):
+                return self.by_node[node.name][:, rows]
+            stack = [sent(below) for below in node.inputs]
+            if node.part.encoder:
+                name = node.name
+                stack.insert(0, own[name] if name in own else self.own[name][:, rows])
+            return node.merge(np.concatenate(stack))
+
+        return np.concatenate([sent(node) for node in self._bundle.inputs])
 
     def _send(self, node: Node) -> Partials:
-        own = [np.concatenate(list(self._encoded(node)), axis=1)] if node.part.encoder else []
-        self._own[node.name] = own
+        own = [self.own.setdefault(node.name, self._encoded(node))] if node.part.encoder else []
         sent = self.by_node[node.name] = node.merge(
             np.concatenate([*own, *map(self._send, node.inputs)])
         )
         return sent
 
-    def _encoded(self, node: Node, dead: str | None = None) -> Iterator[Partials]:
+    def _encoded(self, node: Node, dead: str | None = None) -> Partials:
         assert node.part.encoder
         columns = [self._table.values[feature.name] for feature in node.part.features]
-        step = max(_CHUNK_VALUES // len(columns), 1)
+        step, chunks = max(_CHUNK_VALUES // len(columns), 1), []
         for start in range(0, max(self._count, 1), step):
             some = slice(start, start + step)
             rows = some if self._rows is None else self._rows[some]
             values = np.stack([column[rows] for column in columns])
             values[[feature.channel == dead for feature in node.part.features]] = np.nan
-            yield node.part.encoder.encode(values)
-
-    def _with(self, node: Node, device: str, partials: Partials) -> Partials:
-        """Return what a node sends when one device's own partials are replaced."""
-        if device not in node.devices:
-            return self.by_node[node.name]
-        own = [partials] if node.name == device else self._own[node.name]
-        below = [self._with(it, device, partials) for it in node.inputs]
-        return node.merge(np.concatenate(own + below))
+            chunks.append(node.part.encoder.encode(values))
+        return np.concatenate(chunks, axis=1)

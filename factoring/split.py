@@ -21,6 +21,8 @@ from thinwire.factoring.splitting.linear import LinearTerms
 from thinwire.factoring.splitting.trees import CodedForest
 from thinwire.factoring.splitting.verify import compare
 from thinwire.factoring.table import FeatureTable, feature_table
+from thinwire.factoring.tolerance.calibration import calibrated
+from thinwire.factoring.tolerance.savings import advised
 from thinwire.operators.errors import UserError
 from thinwire.operators.models.output import Label, Output
 from thinwire.recordings.recording import RecordingsLike
@@ -43,18 +45,19 @@ def split(
 ) -> Bundle:
     """Split a model, given in memory or as a path, into a bundle that predicts as it does.
 
-    `data` should be the training recordings: coding tables and means are learnt from it, and the
-    result is checked on it. `expect` is the table that the model was trained on, with its time
-    and site, to be compared with the features that the devices will compute. See `split_table`
-    for the other options.
+    `data` should be the training recordings: coding tables, means and any `tolerance` are learnt
+    from it, and the result is checked on it. `expect` is the table that the model was trained on,
+    with its time and site, to be compared with the features that the devices will compute. See
+    `split_table` for the other options.
     """
     pipeline, origin = load_pipeline(pipeline), None
     if isinstance(model, str | PathLike):
         origin = str(model)
         with _blaming(origin):
             model = load_model(Path(model), allow_pickle)
-    return split_table(
-        feature_table(pipeline, data),
+    table = feature_table(pipeline, data)
+    bundle = split_table(
+        table,
         model,
         expect=expect,
         classes=classes,
@@ -62,6 +65,7 @@ def split(
         categories=categories,
         origin=origin,
     )
+    return advised(calibrated(bundle, table), table)
 
 
 def split_table(

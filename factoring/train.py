@@ -7,10 +7,11 @@ from typing import Any
 
 from thinwire.bundle.bundle import Bundle
 from thinwire.bundle.pipeline import Pipeline, PipelineLike
-from thinwire.factoring.measure import measure_bytes
 from thinwire.factoring.neural.kinds import prepare_pipeline
 from thinwire.factoring.offload.exits import learning_pipeline, train_exits
 from thinwire.factoring.table import FeatureTable
+from thinwire.factoring.tolerance.calibration import calibrated_for
+from thinwire.factoring.tolerance.savings import advised
 from thinwire.factoring.training.scores import training_report
 from thinwire.factoring.training_task import Task, prepare_task
 from thinwire.operators.errors import UserError, suggest
@@ -53,8 +54,7 @@ def train(
     holding = {"test": test, "holdout": holdout, "predict": predict, "seed": seed}
     pipeline = learning_pipeline(pipeline, model, exits)
     fit, task, recorded = prepare(pipeline, recordings, model, settings, **holding)
-    bundle = fit(task)
-    bundle.cloud.report.update(measure_bytes(bundle, recorded))
+    bundle = advised(calibrated_for(task, fit(task)), recorded)
     bundle.cloud.report["training"] = {"model": model} | training_report(task, bundle)
     return bundle
 

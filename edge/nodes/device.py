@@ -17,7 +17,7 @@ from thinwire.operators.features.eras import Span, tile
 from thinwire.operators.features.extractor import Extractor
 from thinwire.operators.features.live_order import LiveOrder, Now, Patience, Release, Row
 from thinwire.operators.features.spec import needed_channels
-from thinwire.operators.frames.framer import FramedRun, Framer, borders
+from thinwire.operators.frames.framer import FramedRun, borders
 
 _CHANNEL_GRACE_NS = 10 * SECOND_NS
 
@@ -74,7 +74,7 @@ class Device:
         self._names = tuple(channel.name for channel in part.channels)
         hop_ticks = pipeline.features.hop_ticks
         self._extractor = Extractor(pipeline.step_ns, hop_ticks, part.channels, part.features)
-        self._framer = Framer(frame_ticks, min(pipeline.heartbeat_ticks, most_ticks))
+        self._framer = node.framer(pipeline, part.trigger)
         held = frozenset(i for i, channel in enumerate(part.channels) if channel.hold_ticks)
         self._order = LiveOrder(
             Patience(
@@ -320,8 +320,9 @@ class Device:
             codes, asked = self._answerer.answer_rows(self.site, rows)
             framed_runs = self._framer.push(codes.ticks, codes.values, codes.present, codes.lacking)
             return framed_runs + (self._framer.release() if asked else [])
-        partials = self._encoder.encode(rows.values)
-        return self._framer.push(rows.ticks, partials, rows.present, rows.lacking)
+        ticks, values = rows.ticks, rows.values
+        partials = self._encoder.encode(values)
+        return self._framer.push(ticks, partials, rows.present, rows.lacking, features=values)
 
 
 def _is_value(value: float | None) -> bool:

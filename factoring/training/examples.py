@@ -15,8 +15,8 @@ from thinwire.operators.blocks import Bools, Ints
 MAX_VALUES = 40_000_000
 MAX_ROWS = 400_000
 REPEATED_BELOW_ROWS = 50_000
-CHANNEL_SHARE = 0.2
-"""Of the blanked rows, those that lack one channel, where there are also devices to lack."""
+CHANNEL_ONE_IN = 8
+"""So few of the rows that lack a device lack a channel too. A lone device's all do."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,37 +30,33 @@ class Examples:
 def examples(task: Task, table: FeatureTable, *, silence: bool = True) -> Examples:
     """Return a table's rows, evenly thinned if they are very many.
 
-    With `silence`, a device or one of its channels is blanked in every other row. A small table
+    With `silence`, a device, a channel or both are blanked in every other row. A small table
     gives each row both ways, so that none of it is lost.
     """
     answers = task.answers(table)
     rows = _thinned(task, answers, min(MAX_ROWS, max(MAX_VALUES // len(table.values), 1000)))
-    outages, shares = _outages(table) if silence else ([], [])
-    if outages and len(rows) < REPEATED_BELOW_ROWS:
+    devices, channels = _outages(table) if silence else ([], [])
+    if (devices or channels) and len(rows) < REPEATED_BELOW_ROWS:
         rows = rows.repeat(2)
-    values = task.matrix(table.take(rows))
-    if outages:
-        drawn = np.random.default_rng(task.seed).choice(len(outages), len(rows) // 2, p=shares)
+    values, random = task.matrix(table.take(rows)), np.random.default_rng(task.seed)
+    for outages, one_in in ((devices, 1), (channels, CHANNEL_ONE_IN if devices else 1)):
+        drawn = random.integers(max(len(outages), 1) * one_in, size=len(rows) // 2)
         for index, lost in enumerate(outages):
             values[np.ix_(2 * np.flatnonzero(drawn == index) + 1, lost)] = np.nan
     return Examples(values, answers[rows])
 
 
-def _outages(table: FeatureTable) -> tuple[list[Bools], list[float]]:
-    """Return the features that each dead device or channel takes with it, and its share of rows."""
+def _outages(table: FeatureTable) -> tuple[list[Bools], list[Bools]]:
+    """Return the features that go with each device, and with each channel, if others are left."""
     owners = np.array([table.owners[name] or "" for name in table.values])
     sources = np.array([table.features[name].channel or "" for name in table.values])
     devices = [owners == device for device in np.unique(owners[owners != ""])]
-    devices = devices if len(devices) > 1 else []
-    # Losing a device's only channel is losing the device.
     channels = [
         sources == channel
         for channel in np.unique(sources[sources != ""])
         if (sources[owners == owners[sources == channel][0]] != channel).any()
     ]
-    weights = [(1 - CHANNEL_SHARE) / len(devices) for _ in devices]
-    weights += [CHANNEL_SHARE / len(channels) for _ in channels]
-    return devices + channels, (np.array(weights) / sum(weights)).tolist()
+    return devices if len(devices) > 1 else [], channels
 
 
 def split_trained(task: Task, model: object) -> Bundle:

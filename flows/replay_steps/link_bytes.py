@@ -12,7 +12,6 @@ from thinwire.transport.notices import is_notice
 from thinwire.transport.replies import reply_bytes
 from thinwire.transport.topics import REPLIES, Topics
 
-MONTH_S = 30 * 86_400
 TOTALS = (
     *("frames", "body_bytes", "payload_bytes", "wire_bytes"),
     *("float32_bytes", "float32_wire_bytes", "mixed_radix_bytes"),
@@ -80,7 +79,6 @@ class Links:
         ours = self._traffic(name, link, link.frames, link.payload_bytes, on_change)
         ours = replace(ours, pings=link.pings)
         back = self._replies(link, self.replies if to is None else 0)
-        tls_bytes = ours.wire_bytes(tls=True) + back.wire_bytes(tls=True)
         # Floats always change, so the baseline sends every frame even where we send on change.
         frames = max(link.frames, link.ticks // pipeline.frame_ticks)
         header_bytes = link.header_bytes * frames // link.frames
@@ -97,7 +95,7 @@ class Links:
             "float32_bytes": float32_bytes,
             "float32_wire_bytes": floats.wire_bytes(tls=False),
             "mixed_radix_bytes": _mixed_radix(node) * link.ticks,
-            "megabytes_a_month": tls_bytes / seconds * MONTH_S / 1e6,
+            "megabytes_a_month": sum(it.megabytes_a_month(seconds) for it in (ours, back)),
         }
 
     def _replies(self, link: _Link, count: int) -> Traffic:

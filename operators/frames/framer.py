@@ -4,6 +4,7 @@ Frames end at multiples of `frame_ticks`, so that all devices of a site cut at t
 and a source that is read again gives the same frames again.
 """
 
+from bisect import bisect_left
 from copy import copy
 from itertools import pairwise, starmap
 from typing import Any, NamedTuple
@@ -11,7 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from thinwire.operators.blocks import Bools, Evidence, Ints, Partials, Run
+from thinwire.operators.blocks import Bools, Evidence, Floats, Ints, Partials, Run
+from thinwire.operators.frames.trigger import Trigger, alarms, has_moved
 
 MOST_SKIPPED = 32
 """A longer gap ends a frame, since a run takes memory for the ticks that it skips."""
@@ -29,6 +31,25 @@ class FramedRun(NamedTuple):
 def borders(start: int, stop: int, frame_ticks: int) -> range:
     """Return the ticks after `start`, up to and with `stop`, at which frames end."""
     return range(start - start % frame_ticks + frame_ticks, stop + 1, frame_ticks)
+
+
+def spoken_ends(framed_runs: list[FramedRun], frame_ticks: int) -> Ints:
+    """Return the ends of frames, but for flushes that came after their last tick was due."""
+    ends = [np.empty(0, np.int64)]
+    for run, bounds in framed_runs:
+        if run.holds or run.stop % frame_ticks:
+            ends.append(run.start + bounds[1:])
+    return np.concatenate(ends)
+
+
+def live_ticks(ticks: Ints, ends: Ints, frame_ticks: int) -> Ints:
+    """Return for each tick the one that stands for it when it is first predicted.
+
+    That is the tick itself if a frame brought it in time, and else the last one sent before it.
+    """
+    due = ticks - ticks % frame_ticks + frame_ticks
+    heard_to = np.append(np.iinfo(np.int64).max, ends)[ends.searchsorted(due, "right")]
+    return np.minimum(ticks, heard_to - 1)
 
 
 def stretches(ticks: Ints, kinds: NDArray[Any], frame_ticks: int) -> list[slice]:
@@ -65,13 +86,26 @@ class Framer:
 
     With `heartbeat_ticks`, a frame is sent only if a partial in it differs from the one before,
     a channel dies or returns, a tick is skipped, or the device would otherwise be quiet for longer
-    than that.
+    than that. With a `trigger` too, a partial must differ by enough. With `period_ticks`, frames
+    also end at the multiples of that, so that a gateway's inputs all speak together then.
     """
 
-    def __init__(self, frame_ticks: int, heartbeat_ticks: int = 0) -> None:
+    def __init__(
+        self,
+        frame_ticks: int,
+        heartbeat_ticks: int = 0,
+        trigger: Trigger | None = None,
+        period_ticks: int = 0,
+    ) -> None:
         self._frame_ticks = frame_ticks
         self._quiet_ticks = heartbeat_ticks - heartbeat_ticks % frame_ticks or frame_ticks
         self._on_change = heartbeat_ticks > 0
+        self._trigger = trigger
+        self._period_ticks = period_ticks
+        self._urgent: list[int] = []
+        """The held ticks that are news, whatever their partials."""
+        self._marks: NDArray[np.uint8] | None = None
+        """The trigger's marks for the last tick taken."""
         self._held: Run | None = None
         """Ticks not yet sent."""
         self._last: Run | None = None
@@ -80,12 +114,32 @@ class Framer:
     @property
     def has_news(self) -> bool:
         """Whether something is held that the cloud cannot assume."""
-        return bool(self._held and (not self._on_change or self._changes(self._held).any()))
+        if (held := self._held) is None or not self._on_change:
+            return held is not None
+        if self._news(held):
+            return True
+        if self._trigger is None or self._last is None:
+            return False
+        positions, sent = map(self._trigger.place, (held.partials, self._last.partials))
+        return bool(has_moved(positions, sent).any())
 
     def push(
-        self, ticks: Ints, partials: Partials, present: Bools, lacking: Bools | None = None
+        self,
+        ticks: Ints,
+        partials: Partials,
+        present: Bools,
+        lacking: Bools | None = None,
+        *,
+        features: Floats | None = None,
+        urgent: Bools | None = None,
     ) -> list[FramedRun]:
-        """Take the partials of rising ticks, and the channels that they lacked."""
+        """Take the partials of rising ticks, and the channels that they lacked.
+
+        A trigger also needs their `features`. `urgent` ticks are news even if nothing changed.
+        """
+        if self._trigger and features is not None and len(ticks):
+            alarming = self._alarms(self._trigger.marks(features), partials)
+            urgent = alarming if urgent is None else urgent | alarming
         framed_runs: list[FramedRun] = []
         for span in stretches(ticks, present, self._frame_ticks):
             lacked = None if lacking is None else lacking[:, span]
@@ -94,6 +148,8 @@ class Framer:
             before = self._held or self._last
             if before and (before.evidence != evidence or not self._goes_on_at(run.start)):
                 framed_runs += self.flush()
+            if urgent is not None and self._on_change:
+                self._urgent += ticks[span][urgent[span]].tolist()
             self._held = run = _extended(self._held, run) if self._held else run
             framed_runs += self._send(self._due_ends(run))
         return framed_runs
@@ -112,19 +168,35 @@ class Framer:
         """Send all that is held, and say that nothing is to be assumed after it."""
         run = self._held or self._last
         self._held = self._last = None
+        self._urgent = []
         return [FramedRun(run, np.array([0, run.stop - run.start]))] if run else []
 
     def state(self) -> Any:
-        return [run and tuple(map(copy, run)) for run in (self._held, self._last)]
+        runs = [run and tuple(map(copy, run)) for run in (self._held, self._last)]
+        return [*runs, self._urgent.copy(), self._marks] if self._on_change else runs
 
     def restore(self, state: Any) -> None:
-        self._held, self._last = (fields and Run(*fields) for fields in state)
+        self._held, self._last = (fields and Run(*fields) for fields in state[:2])
+        self._urgent, self._marks = state[2:] or ([], None)
 
     def _goes_on_at(self, tick: int) -> bool:
         """Whether a tick can follow those so far, without a flush in between."""
         if self._held:
             return bool(_may_follow(self._held.stop - 1, tick, self._frame_ticks))
         return self._last is not None and self._last.stop == tick
+
+    def _alarms(self, marks: NDArray[np.uint8], partials: Partials) -> Bools:
+        before = self._held or self._last
+        earlier = np.zeros_like(marks[:, :1]) if self._marks is None else self._marks
+        self._marks = marks[:, -1:].copy()
+        previous = before.partials[:, -1:] if before else partials[:, :1]
+        return alarms(np.hstack([earlier, marks]), np.hstack([previous, partials]))
+
+    def _news(self, run: Run) -> list[int]:
+        """Return the ticks that must be sent, however little a trigger says that they moved."""
+        news = self._outages(run) if self._trigger else self._changes(run)
+        news[0] |= self._last is None
+        return sorted((run.start + np.flatnonzero(news)).tolist() + self._urgent)
 
     def _changes(self, run: Run) -> Bools:
         partials = run.partials
@@ -147,22 +219,31 @@ class Framer:
         size = self._frame_ticks
         if not self._on_change:
             return list(borders(run.start, run.stop, size))
-        changed = run.start + np.flatnonzero(self._changes(run))
-        last_border = run.stop - run.stop % size
-        ends: list[int] = []
-        sent = run.start - run.start % size
-        for end in [*np.unique(changed - changed % size + size).tolist(), last_border + 1]:
-            end = min(end, last_border + 1)
-            ends += range(sent + self._quiet_ticks, end, self._quiet_ticks)
-            if end > last_border:
-                break
-            ends.append(sent := end)
-        return ends
+        start, trigger, period = run.start, self._trigger, self._period_ticks
+        news, ends, sent = self._news(run), [], start - start % size
+        if trigger:
+            positions = trigger.place(run.partials)
+            known = trigger.place((self._last or run).partials[:, :1])
+        while True:
+            first, last = max(sent, start), sent + self._quiet_ticks - 1
+            if period:
+                last = min(last, sent - sent % period + period - 1)
+            if (index := bisect_left(news, first)) < len(news):
+                last = min(last, news[index])
+            if trigger and first < min(last, run.stop):
+                moved = has_moved(positions[first - start : last - start], known)
+                last = first + at if moved[at := int(moved.argmax())] else last
+            if (sent := last - last % size + size) > run.stop:
+                return ends
+            ends.append(sent)
+            if trigger:
+                known = positions[sent - 1 - start]
 
     def _send(self, ends: list[int]) -> list[FramedRun]:
         if not ends or self._held is None:
             return []
         held, stop = self._held, ends[-1]
+        self._urgent = self._urgent[bisect_left(self._urgent, stop) :]
         run = held.between(held.start, stop)._replace(holds=self._on_change)
         self._held = _plain(held.between(stop, held.stop)) if stop < held.stop else None
         self._last = _plain(held.between(stop - 1, stop)) if self._on_change else None

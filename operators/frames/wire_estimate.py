@@ -12,6 +12,7 @@ SEGMENT_BYTES = 52
 """IPv4 and TCP headers, with timestamps."""
 SEGMENT_ROOM = 1448
 TLS_RECORD_BYTES = 22
+MONTH_S = 30 * 86_400
 RUN_FRAMES = 64
 """So many frames share a receipt, and all but the first of them have a short header."""
 _PING_BYTES = 2
@@ -51,6 +52,10 @@ class Traffic:
             + self.receipts * cost(self.receipt_packet_bytes)
             + self.pings * ping
         )
+
+    def megabytes_a_month(self, seconds: float) -> float:
+        """Return what it comes to with TLS, if it took so long."""
+        return self.wire_bytes(tls=True) / seconds * MONTH_S / 1e6
 
 
 def steady_traffic(

@@ -1,0 +1,1 @@
+"""When a device that sends on change should speak early."""

@@ -1,0 +1,146 @@
+"""How much each value that a device sends can move the prediction.
+
+The model is only asked for predictions, so every family is measured in the same way. A column of
+codes gets a scale from what each step between neighbouring codes does, on rows that are near that
+step. The scale is then stretched to fit what the column's real moves do, since the effects of many
+steps partly cancel. A column of floats gets a slope from those moves alone.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from thinwire.bundle.bundle import Bundle
+from thinwire.factoring.sent_partials import Sent
+from thinwire.factoring.table import FeatureTable
+from thinwire.operators.blocks import Floats, Ints, Partials
+from thinwire.operators.frames.trigger import LIMIT, Trigger
+
+FAR_MARGIN = 0.5
+"""A value is far outside training once it is beyond its range by this share of that range."""
+
+_STEP_PREDICTIONS = 2_000_000
+_MOVE_PREDICTIONS = 1_000_000
+_MOST_STEPS = 256
+_LONGEST_MOVE_TICKS = 8
+_MOST_STRETCH = 8
+_STEEPEST = 1e30
+"""The slope of a float that never moved, so that any move of it is sent."""
+
+
+@dataclass(frozen=True)
+class Influence:
+    """One device's scales, in the units of the prediction or of its probabilities."""
+
+    lows: Floats
+    highs: Floats
+    steps: tuple[Floats, ...] = ()
+    """For each column of codes, the distance from each code to the next."""
+    slopes: Floats | None = None
+
+    def trigger(self, limit: float) -> Trigger:
+        """Return the rule by which the device speaks once it has moved further than `limit`."""
+        if self.slopes is not None:
+            return Trigger(self.lows, self.highs, slopes=self.slopes * (LIMIT / limit))
+        positions = []
+        for steps in self.steps:
+            # All steps past the limit act alike, and cutting them short keeps the table narrow.
+            scale = np.append(0, np.minimum(steps * (LIMIT / limit), LIMIT + 2).cumsum()).round()
+            positions.append(scale.astype(np.min_scalar_type(int(scale[-1]))))
+        return Trigger(self.lows, self.highs, tuple(positions))
+
+
+class Probe:
+    """Measures influence on some `rows` of a table."""
+
+    def __init__(self, bundle: Bundle, table: FeatureTable, sent: Sent, rows: Ints) -> None:
+        self._bundle, self._table, self._sent, self._rows = bundle, table, sent, rows
+        self._random = np.random.default_rng(0)
+        encoders = [bundle.parts[device].encoder for device in bundle.devices]
+        sizes = [it.alphabets for it in encoders if it and it.alphabets is not None]
+        steps = sum(int(np.minimum(it, _MOST_STEPS).sum()) for it in sizes)
+        columns = sum(len(sent.own[device]) for device in bundle.devices)
+        self._rows_a_step = min(max(_STEP_PREDICTIONS // max(2 * steps, 1), 2), 32)
+        self._moves = min(max(_MOVE_PREDICTIONS // (2 * columns), 100), 2000)
+        self.scale = float(self._outputs(sent.stacked()[:, rows], rows).std()) or 1.0
+        """How much the prediction varies at all."""
+
+    def influence(self, device: str, seen: FeatureTable) -> Influence:
+        """Return a device's scales. `seen` has the values that count as training data."""
+        part, width = self._bundle.parts[device], len(self._sent.own[device])
+        assert part.encoder is not None
+        names = [feature.name for feature in part.features]
+        lows, highs = np.array([_usual_range(seen, name) for name in names]).T.copy()
+        moves = self._some_moves(device, names)
+        if (alphabets := part.encoder.alphabets) is None:
+            slopes = [self._slope(device, column, moves) for column in range(width)]
+            return Influence(lows, highs, slopes=np.array(slopes))
+        steps = (self._steps(device, *it, moves) for it in enumerate(alphabets.tolist()))
+        return Influence(lows, highs, tuple(steps))
+
+    def _some_moves(self, device: str, names: list[str]) -> tuple[Ints, Ints]:
+        """Return rows, and rows shortly before them that lack the same features."""
+        later = self._random.choice(self._rows, self._moves)
+        earlier = (later - self._random.integers(1, _LONGEST_MOVE_TICKS, len(later))).clip(0)
+        missing = np.isnan([self._table.values[name][[later, earlier],] for name in names])
+        alike = (missing[:, 0] == missing[:, 1]).all(axis=0)
+        return later[alike], earlier[alike]
+
+    def _slope(self, device: str, column: int, moves: tuple[Ints, Ints]) -> float:
+        now, before = (self._sent.own[device][column, rows] for rows in moves)
+        if not (moved := np.linalg.norm(now.astype(np.float64) - before)):
+            return _STEEPEST
+        return float(np.linalg.norm(self._effects(device, column, moves[0], now, before)) / moved)
+
+    def _steps(self, device: str, column: int, alphabet: int, moves: tuple[Ints, Ints]) -> Floats:
+        codes, count = self._sent.own[device][column], self._rows_a_step
+        knots = np.unique(np.linspace(0, alphabet - 1, _MOST_STEPS + 1).round().astype(np.int64))
+        order = self._rows[np.argsort(codes[self._rows] + self._random.random(len(self._rows)))]
+        reach = max(len(order) // 20, count)
+        near = codes[order].searchsorted(knots[1:]).repeat(count)
+        rows = order[
+            (near + self._random.integers(-reach, reach, len(near))).clip(0, len(order) - 1)
+        ]
+        effects = self._effects(
+            device, column, rows, knots[:-1].repeat(count), knots[1:].repeat(count)
+        )
+        steps: Floats = (effects.reshape(-1, count).mean(axis=1) / np.diff(knots)).repeat(
+            np.diff(knots)
+        )
+
+        now, before = (codes[rows] for rows in moves)
+        scale = np.append(0, steps.cumsum())
+        if not (moved := np.linalg.norm(scale[now] - scale[before])):
+            return steps
+        stretch = float(
+            np.linalg.norm(self._effects(device, column, moves[0], now, before)) / moved
+        )
+        return steps * min(max(stretch, 1 / _MOST_STRETCH), _MOST_STRETCH)
+
+    def _effects(
+        self, device: str, column: int, rows: Ints, first: Partials, second: Partials
+    ) -> Floats:
+        """Return how far the prediction moves in each row, between two values of a column."""
+        rows = np.tile(rows, 2)
+        own = self._sent.own[device][:, rows]
+        own[column] = np.concatenate([first, second])
+        one, other = np.hsplit(self._outputs(self._sent.given({device: own}, rows), rows), 2)
+        return np.asarray(np.linalg.norm(np.nan_to_num(one - other), axis=0), np.float64)
+
+    def _outputs(self, stacked: Partials, rows: Ints) -> Floats:
+        bundle, output = self._bundle, self._bundle.cloud.output
+        # A value that is held stands for every tick that the head looks back on.
+        steady = np.tile(stacked, (bundle.cloud.look_back, 1))
+        scores = bundle.scores(steady, self._table.ticks[rows])
+        outcome = output.outcome(scores)
+        if output.classes is None:
+            return outcome.prediction[None].astype(np.float64)
+        return np.asarray(scores if outcome.probabilities is None else outcome.probabilities, float)
+
+
+def _usual_range(table: FeatureTable, name: str) -> tuple[float, float]:
+    if name in table.categories:
+        return 0, len(table.categories[name]) - 1
+    values = table.values[name][np.isfinite(table.values[name])]
+    low, high = (float(values.min()), float(values.max())) if len(values) else (0.0, 0.0)
+    return low - FAR_MARGIN * (high - low), high + FAR_MARGIN * (high - low)

@@ -1,0 +1,78 @@
+"""Which keys of the pipeline would save how much, where transport is most of the cost."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from thinwire.bundle.bundle import Bundle
+from thinwire.bundle.keys import format_duration
+from thinwire.bundle.pipeline import MAX_FRAME_TICKS, load_pipeline
+from thinwire.factoring.measure import Predictor, stretch_rows
+from thinwire.factoring.table import FeatureTable
+from thinwire.factoring.tolerance.calibration import calibrated
+from thinwire.operators.errors import UserError
+from thinwire.operators.frames.wire_estimate import steady_traffic
+
+LABEL_SHARE = 0.005
+DEVIATION_SHARE = 0.05
+"""The tolerances that are tried: a share of labels, or of the prediction's deviation."""
+LONGER_FRAMES = 5
+
+_DEVICE_TICKS = 60_000
+_WORTH_TELLING = 0.8
+
+
+def advised(bundle: Bundle, table: FeatureTable) -> Bundle:
+    """Add `savings` to the report of a bundle whose bytes were measured on `table`."""
+    pipeline, report = bundle.pipeline, bundle.cloud.report
+    sent, savings = report["bytes"], []
+    if 2 * sent["body"] < sent["wire"] and not pipeline.offload.is_learnt:
+        if pipeline.tolerance is None and (pipeline.heartbeat_ticks or pipeline.frame_ticks == 1):
+            savings += _on_change(bundle, table.take(stretch_rows(table, _DEVICE_TICKS)))
+        if not pipeline.heartbeat_ticks and pipeline.frame_ticks * LONGER_FRAMES <= MAX_FRAME_TICKS:
+            savings.append(_longer_frames(bundle))
+    report["savings"] = [
+        {"keys": keys, "wire": wire, "megabytes_a_month": megabytes}
+        for keys, wire, megabytes in sorted(savings, key=lambda it: it[1])
+        if wire < _WORTH_TELLING * sent["wire"]
+    ]
+    return bundle
+
+
+def _on_change(bundle: Bundle, table: FeatureTable) -> list[tuple[dict[str, Any], float, float]]:
+    tolerance = LABEL_SHARE
+    if bundle.cloud.output.classes is None:
+        predicted = Predictor(bundle, table, np.arange(len(table)))(None)
+        tolerance = float(f"{DEVIATION_SHARE * np.nan_to_num(predicted.std()):.2g}")
+    choices: list[dict[str, Any]] = [{"tolerance": tolerance}]
+    if not bundle.pipeline.heartbeat_ticks:
+        choices = [{"send": "on_change"} | keys for keys in ({}, *choices)]
+    found: list[tuple[dict[str, Any], float, float]] = []
+    for keys in choices:
+        try:
+            pipeline = load_pipeline({**bundle.pipeline.source, **keys})
+        except UserError:
+            break
+        other = Bundle(pipeline, bundle.parts, replace(bundle.cloud, report={}))
+        sent = calibrated(other, replace(table, pipeline=pipeline)).cloud.report["bytes"]
+        if not found or sent["wire"] < _WORTH_TELLING * found[0][1]:
+            found.append((keys, sent["wire"], sent["megabytes_a_month"]))
+    return found
+
+
+def _longer_frames(bundle: Bundle) -> tuple[dict[str, Any], float, float]:
+    """The same bodies in fewer messages. They would in fact shrink a little too."""
+    pipeline, report = bundle.pipeline, bundle.cloud.report
+    ticks, hop_s = LONGER_FRAMES * pipeline.frame_ticks, pipeline.hop_ns / 1e9
+    wire = megabytes = 0.0
+    for node in bundle.inputs:
+        sent = report["nodes"][node.name]["bytes"]
+        frames = max(round(_DEVICE_TICKS * sent["messages"] / LONGER_FRAMES), 1)
+        headers = (sent["payload"] - sent["body"]) / LONGER_FRAMES
+        seconds = _DEVICE_TICKS * hop_s
+        payload = _DEVICE_TICKS * (sent["body"] + headers)
+        traffic = steady_traffic(frames, payload, seconds, hop_s=hop_s, keepalive_s=seconds)
+        wire += traffic.wire_bytes(tls=False) / _DEVICE_TICKS
+        megabytes += traffic.megabytes_a_month(seconds)
+    return {"max_delay": format_duration(ticks * pipeline.hop_ns)}, wire, megabytes

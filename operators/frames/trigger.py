@@ -1,0 +1,69 @@
+"""When a device that sends on change has moved far enough to speak before its heartbeat.
+
+Each value of a partial has a position on a scale of influence. The device adds up, over its
+columns, how far the positions are from those that it last sent, and speaks when that passes
+`LIMIT`. For codes this is a table of integers, a subtraction and a sum.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from thinwire.operators.blocks import Bools, Floats, Ints, Partials
+
+LIMIT = 255
+USUAL, MISSING, FAR = 0, 1, 2
+
+
+@dataclass(frozen=True, eq=False)
+class Trigger:
+    """One device's scales, in units that make its share of the tolerance `LIMIT`."""
+
+    lows: Floats
+    highs: Floats
+    """For each feature. A value beyond these is far outside the training data."""
+    positions: tuple[NDArray[np.unsignedinteger[Any]], ...] = ()
+    """For each column of codes, the position of each code."""
+    slopes: Floats | None = None
+    """For each column of floats, what turns a value into its position."""
+
+    def place(self, partials: Partials) -> NDArray[Any]:
+        """Turn (width, ticks) partials into (ticks, width) positions."""
+        if self.slopes is not None:
+            return np.multiply(partials.T, self.slopes, order="C")
+        table, firsts = self._table
+        return table.take(np.add(partials.T, firsts, order="C"))
+
+    def marks(self, features: Floats) -> NDArray[np.uint8]:
+        """Say of each value whether it is `USUAL`, `MISSING` or `FAR`.
+
+        This takes features, because a tree's outermost code hides how far out a value is.
+        """
+        far = (features < self.lows[:, None]) | (features > self.highs[:, None])
+        marks: NDArray[np.uint8] = far * np.uint8(FAR) + np.isnan(features)
+        return marks
+
+    @cached_property
+    def _table(self) -> tuple[Ints, Ints]:
+        sizes = np.array([len(own) for own in self.positions])
+        return np.concatenate(self.positions).astype(np.int64), sizes.cumsum() - sizes
+
+
+def has_moved(positions: NDArray[Any], sent: NDArray[Any]) -> Bools:
+    """Say for each tick whether its positions are too far from those last `sent`."""
+    moved: Bools = np.abs(positions - sent).sum(axis=1) > LIMIT
+    return moved
+
+
+def alarms(marks: NDArray[np.uint8], partials: Partials) -> Bools:
+    """Say for each tick after the first whether it must be sent, however little it has moved.
+
+    It must if a feature goes missing, goes far out or comes back. While one is far out, the
+    scales are not to be trusted, so any change is sent.
+    """
+    turns = (marks[:, 1:] != marks[:, :-1]).any(axis=0)
+    changes = (partials[:, 1:] != partials[:, :-1]).any(axis=0)
+    return np.asarray(turns | (changes & (marks[:, 1:] == FAR).any(axis=0)))
