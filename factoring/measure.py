@@ -13,6 +13,7 @@
         devices    the devices that it speaks for
         bytes      as above, on its own link. `float32` is 4 for each feature that its devices
                    encode, and `mixed_radix` is None where partials are floats
+        steady_body  its body if it sent every frame, against which drift is judged
         columns    for each column of its partial: `explain`, `alphabet` (None for a float) and
                    `bits`, an estimate of its share of the body
     unused       the devices of which the model needs nothing
@@ -55,7 +56,7 @@ from thinwire.operators.models.output import Scorer
 
 _MAX_FRAMES = 2000
 _MAX_FRAMED_TICKS = 50_000
-_MAX_DEVICE_TICKS = 400_000
+_MAX_DEVICE_TICKS = 200_000
 _MAX_VALUES = 20_000_000
 _HEARTBEATS_A_STRETCH = 40
 _COMPILE_FROM_CODES = 100_000
@@ -83,28 +84,25 @@ def measure_bytes(bundle: Bundle, table: FeatureTable) -> dict[str, Any]:
     senders = [node for node in every if node.devices]
     frame_ticks = min(pipeline.frame_ticks, *(node.frames.max_ticks for node in senders))
     rows, bounds = _sample_frames(table, frame_ticks)
-    if pipeline.heartbeat_ticks:
-        rows = stretch_rows(table)
-    sent, framed = Sent(bundle, table, rows), replace(table, values={}).take(rows)
-    if bundle.answering:
-        some, chosen = with_past(bundle, table, rows)
-        (codes,) = bundle.sent(some.values, some.site_index, some.ticks)
-        sent.by_node[bundle.inputs[0].name] = codes[:, chosen]
-    if pipeline.heartbeat_ticks:
-        runs = frames_on_change(bundle, table.take(rows), sent)
-        bounds = np.append(np.flatnonzero(framed.starts), len(framed))
-    else:
-        runs = {it.name: steady_frames(it, sent.by_node[it.name], framed, bounds) for it in senders}
+    sent, framed = _sent(bundle, table, rows), replace(table, values={}).take(rows)
     compiled = sum(it.size for it in sent.by_node.values()) > _COMPILE_FROM_CODES
+    if pipeline.heartbeat_ticks:
+        stretches = table.take(rows := stretch_rows(table))
+        on_change = frames_on_change(bundle, stretches, _sent(bundle, table, rows))
     nodes: dict[str, dict[str, Any]] = {}
     for node in senders:
-        frames = node.frames.pack_framed(runs[node.name], compiled=compiled)
-        sizes = link_bytes(pipeline, node, frames, framed)
+        partials, pack = sent.by_node[node.name], node.frames.pack_framed
+        frames = pack(steady_frames(node, partials, framed, bounds), compiled=compiled)
+        steady = sizes = link_bytes(pipeline, node, frames, framed)
+        if pipeline.heartbeat_ticks:
+            frames = pack(on_change[node.name], compiled=compiled)
+            sizes = link_bytes(pipeline, node, frames, stretches)
         nodes[node.name] = {
             "parent": pipeline.devices[node.name].parent,
             "devices": list(node.devices),
             "bytes": sizes,
-            "columns": _columns(node, sent.by_node[node.name], bounds, sizes["body"]),
+            "steady_body": steady["body"],
+            "columns": _columns(node, partials, bounds, sizes["body"]),
         }
     links = [nodes[node.name]["bytes"] for node in bundle.inputs]
     return {
@@ -170,6 +168,16 @@ class Predictor:
         stacked = sent.lacking(device, channel) if device and channel else sent.stacked(device)
         stacked = bundle.with_history(stacked, self._sites, self._ticks)
         return bundle.predict(stacked[:, chosen], self._ticks[chosen]).prediction
+
+
+def _sent(bundle: Bundle, table: FeatureTable, rows: Ints) -> Sent:
+    """Return what the frames of some rows hold, which for a node that answers is its answers."""
+    sent = Sent(bundle, table, rows)
+    if bundle.answering:
+        some, chosen = with_past(bundle, table, rows)
+        (codes,) = bundle.sent(some.values, some.site_index, some.ticks)
+        sent.by_node[bundle.inputs[0].name] = codes[:, chosen]
+    return sent
 
 
 def _past(bundle: Bundle, rows: Ints) -> Ints:

@@ -27,6 +27,7 @@ from thinwire.flows.device_steps.arrivals import ArrivalSource
 from thinwire.flows.device_steps.batch import Batch
 from thinwire.flows.replay_steps.link_bytes import Links
 from thinwire.flows.replay_steps.link_trace import TracedAnswers
+from thinwire.flows.replay_steps.live_view import LiveView
 from thinwire.flows.replay_steps.results import ReplayResults
 from thinwire.flows.replay_steps.source import RecordingSource, channels_in
 from thinwire.operators.blocks import Readings
@@ -87,6 +88,7 @@ def replay(
             target = pipeline.features.target_channel(column, recording.categories(column))
         results = stack.enter_context(ReplayResults(bundle, target))
 
+        live = LiveView(bundle) if pipeline.heartbeat_ticks else None
         refusals: list[UserError] = []
 
         def blocks() -> Iterable[Readings]:
@@ -112,6 +114,8 @@ def replay(
         def measure(batch: Batch) -> None:
             for frames in batch.internal + batch.frames:
                 links.count(frames)
+            if live:
+                live.add(batch.frames)
             if progress and batch.items:
                 progress(counters.counts["readings"], recording.rows)
 
@@ -134,7 +138,7 @@ def replay(
         links.replies = answer_handler.offloaded
         done = _conclude(results, writer, links, counters, began_s)
     done.summary["drift"] = judge_links(bundle, done.summary["links"])
-    done.summary.update(answer_handler.summary())
+    done.summary.update(answer_handler.summary() | (live.summary() if live else {}))
     return done
 
 

@@ -25,7 +25,6 @@ from thinwire.operators.frames.framer import live_ticks, spoken_ends
 from thinwire.operators.frames.trigger import Trigger
 from thinwire.operators.models.live_error import LiveError, differences, error_of
 
-HELD_SHARE = 0.3
 CLASS_FACTOR = 5
 MOST_CLASS_LOSS = 0.1
 """No class may lose more than `CLASS_FACTOR` tolerances of its own ticks, nor more than this."""
@@ -56,7 +55,7 @@ def calibrated(
 ) -> Bundle:
     """Return the bundle with its devices' triggers, and with its bytes measured on `table`.
 
-    Without `validation`, the last rows of each site are held out.
+    Without `validation`, three tenths of the rows are held out, in blocks of time.
     """
     tolerance = bundle.pipeline.tolerance
     # A lone device that answers sends only its answer, and every change of that matters.
@@ -80,9 +79,7 @@ def _held_out(table: FeatureTable, validation: FeatureTable | None) -> Bools:
         own, theirs = (it.ticks * len(it.sites) + it.site_index for it in (table, validation))
         if (held := np.isin(own, theirs)).any():
             return held
-    sites = table.site_index
-    firsts, ends = sites.searchsorted(sites), sites.searchsorted(sites, "right")
-    return np.asarray(ends - 1 - np.arange(len(table)) < HELD_SHARE * (ends - firsts))
+    return np.isin((np.arange(len(table)) + 0.5) * 30 // len(table) % 10, (2, 5, 9))
 
 
 class _Search:
@@ -106,9 +103,15 @@ class _Search:
             chosen = bisect_left(steps[:loosest], True, key=lambda it: play(it).messages <= enough)
             chosen = chosen if self._holds(play(chosen), tolerance) else loosest
             live = play(chosen).live
-        found = LiveError(self._output)
-        found.add(live[self._held], self._final[self._held])
-        report = {"tolerance": tolerance, "rows": found.ticks} | found.summary()
+        held, every = LiveError(self._output), LiveError(self._output)
+        held.add(live[self._held], self._final[self._held])
+        every.add(live, self._final)
+        report: dict[str, Any] = {
+            "tolerance": tolerance,
+            "rows": held.ticks,
+            "live_error": held.error,
+        }
+        report["live_recall"] = every.recall | held.recall
         return {} if chosen is None else self._triggers(chosen), report
 
     def _triggers(self, step: int) -> dict[str, Trigger]:

@@ -34,7 +34,7 @@ class Expected:
         """Read a bundle's report. None means that the node's frames have no room to grow."""
         if (link := report.get("nodes", {}).get(node)) is None:
             return None
-        body, ceiling = link["bytes"]["body"], link["bytes"]["mixed_radix"]
+        body, ceiling = link.get("steady_body", link["bytes"]["body"]), link["bytes"]["mixed_radix"]
         if ceiling is None or not 0 < TOLERATED * body < ceiling:
             return None
         ticks = report["frame_ticks"]

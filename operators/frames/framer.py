@@ -49,7 +49,7 @@ def live_ticks(ticks: Ints, ends: Ints, frame_ticks: int) -> Ints:
     """
     due = ticks - ticks % frame_ticks + frame_ticks
     heard_to = np.append(np.iinfo(np.int64).max, ends)[ends.searchsorted(due, "right")]
-    return np.minimum(ticks, heard_to - 1)
+    return np.asarray(np.minimum(ticks, heard_to - 1))
 
 
 def stretches(ticks: Ints, kinds: NDArray[Any], frame_ticks: int) -> list[slice]:
@@ -220,7 +220,8 @@ class Framer:
         if not self._on_change:
             return list(borders(run.start, run.stop, size))
         start, trigger, period = run.start, self._trigger, self._period_ticks
-        news, ends, sent = self._news(run), [], start - start % size
+        news, sent = self._news(run), start - start % size
+        ends: list[int] = []
         if trigger:
             positions = trigger.place(run.partials)
             known = trigger.place((self._last or run).partials[:, :1])

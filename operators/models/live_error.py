@@ -12,7 +12,7 @@ from thinwire.operators.models.output import Output
 def differences(output: Output, live: NDArray[Any], final: NDArray[Any]) -> Floats:
     """Return for each tick 1 if the labels differ, or for numbers the squared difference."""
     if output.classes is None:
-        return np.square(live - final, dtype=np.float64)
+        return np.asarray(np.square(live - final), np.float64)
     return np.asarray(live != final, np.float64)
 
 

@@ -1,0 +1,58 @@
+"""How far the cloud's live predictions turn out to be from the final ones that revise them."""
+
+from typing import Any
+
+import numpy as np
+
+from thinwire.flows.cloud_steps.predict import Predictions
+from thinwire.operators.blocks import Evidence
+from thinwire.operators.models.live_error import LiveError
+from thinwire.runtime.counters import Counters
+from thinwire.transport.kafka.records import DeadLetter
+
+MOST_TICKS = 200_000
+"""Bounds the memory. In a large fleet, the first sites to speak stand for the rest."""
+_HEARTBEATS_KEPT = 2
+
+
+class LiveWatch:
+    """Keeps each tick's first prediction until its final one comes. It saves nothing.
+
+    Ticks that lacked a device, or were final at once, say nothing of the tolerance, and are left
+    out. `live_error` is that of the bundle that was heard of last.
+    """
+
+    def __init__(self, counters: Counters) -> None:
+        self._counters = counters
+        self._errors: dict[str, LiveError] = {}
+        self._firsts: dict[str, dict[tuple[str, int], Any]] = {}
+
+    def __call__(self, _step: str, made: Predictions | DeadLetter) -> None:
+        if not isinstance(made, Predictions) or not made.bundle.pipeline.heartbeat_ticks:
+            return
+        bundle, pairs, end = made.bundle, [], 0
+        kept = _HEARTBEATS_KEPT * bundle.pipeline.period_ticks
+        keys = [(bundle.id, time_ns) for time_ns in made.times_ns.tolist()]
+        answers = made.outcome.prediction.tolist()
+        for site, known, count in zip(
+            made.sites, made.evidence, made.lengths.tolist(), strict=True
+        ):
+            rows = range(end, end := end + count)
+            if site not in self._firsts and len(self._firsts) * kept >= MOST_TICKS:
+                continue
+            firsts = self._firsts.setdefault(site, {})
+            if min(known) >= Evidence.ABSENT:
+                found = ((firsts.pop(keys[row], None), answers[row]) for row in rows)
+                pairs += [pair for pair in found if pair[0] is not None]
+                continue
+            for row in rows:
+                firsts.setdefault(keys[row], None if Evidence.SILENT in known else answers[row])
+            while len(firsts) > kept:
+                del firsts[next(iter(firsts))]
+        if pairs:
+            error = self._errors.setdefault(bundle.id, LiveError(bundle.cloud.output))
+            error.add(*np.array(pairs).T)
+            self._counters.counts["live_revised"] += len(pairs)
+            self._counters.levels["live_error"] = error.error or 0.0
+            if recall := error.recall:
+                self._counters.levels["least_live_recall"] = min(recall.values())
