@@ -21,6 +21,7 @@ from thinwire.cli.console import NAME, PATH, option, result, thinwire_command
 @option("--listen", metavar="ADDRESS", help="The one address for the broker to listen on.")
 @option("--certificates", is_flag=True, help="Issue client certificates, not passwords.")
 @option("--rollouts", is_flag=True, help="Also let nodes take part in rollouts.")
+@option("--mosquitto", metavar="any|2.0", help="With 2.0, a very large fleet loads sooner on it.")
 @option("--ca", type=PATH, help="The certificate of your own authority.")
 @option("--ca-key", type=PATH, help="Its key, to sign with.")
 @option("--server-cert", type=PATH, help="Your own certificate for the broker, with its chain.")

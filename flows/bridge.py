@@ -13,6 +13,7 @@ from typing import Any, Protocol
 
 from thinwire.bundle.bundle import BundleLike, load_bundle
 from thinwire.bundle.pipeline import NAME
+from thinwire.flows.offer_log import offering_again
 from thinwire.operators.errors import BadData, UserError
 from thinwire.operators.frames.format import MAX_FRAME_BYTES
 from thinwire.runtime.counters import Counters
@@ -51,7 +52,8 @@ def run_bridge(
     """Carry the frames of `sites`, or of all, until `stop` is set. Return what was counted.
 
     Bridges that are `shared` divide the frames among themselves. With `receipts_only`, something
-    else fills the Kafka topic, and this confirms what it finds there.
+    else fills the Kafka topic, and this confirms what it finds there. It also offers rollouts again
+    to a broker that may have forgotten them.
     """
     pipeline, stop, counters = load_bundle(bundle).pipeline, stop or threading.Event(), Counters()
     broker, cluster = MqttBroker.from_url(mqtt), KafkaCluster.from_address(kafka)
@@ -70,6 +72,7 @@ def run_bridge(
             else Forwarder(broker, KafkaWriter(cluster, counters, stop), topics, filters, counters)
         )
         stack.enter_context(closing(route))
+        stack.enter_context(offering_again(route.connection, broker, cluster, topics, counters))
         log.info("bridging %s to %s at %s", broker.url, topics.kafka_frames, cluster.address)
         stack.enter_context(seldom_collecting())
         carry(route, pipeline.receipts_ns / 1e9, counters, stop)

@@ -2,21 +2,25 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from os import PathLike
 from typing import Any
 
 from thinwire.bundle.bundle import Bundle, BundleLike, load_bundle
 from thinwire.bundle.keys import format_duration
 from thinwire.flows.cloud_steps.bundle_log import REREAD_AFTER_S, BundleLog, LogEntry, bundle_log_of
+from thinwire.flows.offer_log import record_offers, recorded_offers, require_retaining, retain
 from thinwire.flows.replay_steps.via_brokers import require_connected
 from thinwire.operators.errors import UserError
 from thinwire.operators.frames.header import MAX_GENERATION
+from thinwire.runtime.counters import Counters
 from thinwire.transport import offers
+from thinwire.transport.kafka.cluster import KafkaCluster
+from thinwire.transport.kafka.topic import KafkaTopic
 from thinwire.transport.mqtt.connection import MqttBroker, MqttConnection
 from thinwire.transport.offers import Offer
+from thinwire.transport.pieces import cut
 from thinwire.transport.topics import Topics, escape
-
-_GIVE_UP_AFTER_S = 120.0
 
 
 def rollout(
@@ -38,6 +42,7 @@ def rollout(
         raise UserError("expected a list of sites, or None for every site.")
     with bundle_log_of(bundle, kafka) as bundle_log, MqttConnection(broker) as connection:
         require_connected(connection)
+        require_retaining(connection)
         latest = _latest(bundle_log)
         if back:
             bundle = bundle_log.bundle(_before(latest, bundle_log).bundle_id)
@@ -51,11 +56,18 @@ def rollout(
         time.sleep(0 if again else 1.2 * REREAD_AFTER_S)
 
         shares = {node: bundle.to_bytes(node) for node in bundle.pipeline.devices}
-        messages = list(_messages(bundle, generation, sites, shares, signer))
-        if sites is None:
-            topics, older = Topics(bundle.pipeline.name), range(max(generation - 64, 1), generation)
-            messages += [(topics.part(node, it), b"") for it in older for node in shares]
-        _publish(messages, connection)
+        messages = dict(_messages(bundle, generation, sites, shares, signer))
+        topics, cluster = Topics(bundle.pipeline.name), KafkaCluster.from_address(kafka)
+        with closing(KafkaTopic(cluster, topics.kafka_bundles, Counters())) as topic:
+            if sites is None:
+                older, kept = range(max(generation - 64, 1), generation), recorded_offers(topic)
+                for part in (topics.part(node, it) for it in older for node in shares):
+                    messages |= {it: b"" for it, _ in cut(part, kept.get(part, b""), connection)}
+            record_offers(topic, messages)
+        try:
+            retain(messages.items(), connection)
+        except ConnectionError as error:
+            raise ConnectionError(f"{error}. Run it again.") from error
     return {
         "bundle": bundle.id,
         "generation": generation,
@@ -121,16 +133,3 @@ def _messages(
         for site in addressed:
             offer = Offer(pipeline.name, site, node, *facts)
             yield topics.offers(site, node), offers.sign(offer, signer)
-
-
-def _publish(messages: list[tuple[str, bytes]], connection: MqttConnection) -> None:
-    """Have the broker keep each message, and wait until it has said so."""
-    connects, deadline_s = connection.connects, time.monotonic() + _GIVE_UP_AFTER_S
-    for topic, payload in messages:
-        connection.publish(topic, payload, 1, retain=True)
-    while connection.unacknowledged and not connection.refusal and time.monotonic() < deadline_s:
-        time.sleep(0.01)
-    if connection.refusal:
-        raise UserError(connection.refusal)
-    if connection.unacknowledged or not connection.connected or connection.connects != connects:
-        raise ConnectionError("the broker did not take the whole rollout. Run it again.")

@@ -113,7 +113,8 @@ def enrol(
         # A node that this pipeline lacks stays in the register, for a bundle that has it.
         admitted = {register.users[name]: user.rights for name, user in users.items()}
         rights = {it.login: granted for it, granted in admitted.items()}
-        broker_files["acl"] = acl_file(pipeline.name, rights).encode()
+        by_pattern = broker.mosquitto == "2.0"
+        broker_files["acl"] = acl_file(pipeline.name, rights, by_pattern=by_pattern).encode()
         if not broker.certificates:
             lines = (f"{it.login}:{it.proof}\n" for it in admitted)
             broker_files["passwords"] = "".join(lines).encode()

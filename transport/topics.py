@@ -40,6 +40,11 @@ def sender_of(topic: str) -> tuple[str, str]:
     raise BadData("topic", f"expected a topic of the form NAME/SITE/NODE, got {topic[:200]!r}")
 
 
+def is_part(topic: str) -> bool:
+    """Whether a topic is one of `Topics.part`."""
+    return topic.split("/")[1:4:2] == ["*", "part"]
+
+
 @dataclass(frozen=True, slots=True)
 class Topics:
     """The topics of the pipeline called `name`."""

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 
 from thinwire.bundle.pipeline import Pipeline
 from thinwire.transport.link import Endpoint, Link
+from thinwire.transport.pieces import cut
 from thinwire.transport.topics import Topics
 
 
@@ -33,7 +34,8 @@ class Relay:
             if self._kept.get(topic, b"") != payload:
                 news[topic] = self._kept[topic] = payload
         for topic, payload in news.items():
-            target.publish(topic, payload, 1, retain=True)
+            for piece in cut(topic, payload, target):
+                target.publish(*piece, 1, retain=True)
 
 
 def relayed_topics(

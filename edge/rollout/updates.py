@@ -16,7 +16,7 @@ from thinwire.edge.rollout.generations import ALWAYS, Delivered, Generations
 from thinwire.operators.errors import BadData
 from thinwire.operators.features.live_order import Now
 from thinwire.runtime.counters import Counters
-from thinwire.transport import offers
+from thinwire.transport import offers, pieces
 from thinwire.transport.link import Link
 from thinwire.transport.offers import Offer
 from thinwire.transport.topics import Topics
@@ -45,9 +45,12 @@ class Updates:
         self._holdings: dict[tuple[str, str], _Holdings] = {}
         self._refused: set[int] = set()
         self._shares: dict[str, bytes] = {}
-        self._fetched: deque[tuple[str, bytes]] = deque(maxlen=4 * len(nodes))
+        self._fetched: deque[tuple[str, bytes]] = deque(maxlen=4 * pieces.MAX_PIECES)
         self._fetching: dict[str, str] = {}
         """The digest that is expected on each topic."""
+        self._arrived: dict[str, bytes] = {}
+        self._pieces_on: dict[str, list[str]] = {}
+        self._subscribed: list[str] = []
         self._fetcher: Link | None = None
         self._told: dict[str, tuple[int, _Holdings]] = {}
         self._look_ns = 0
@@ -72,8 +75,10 @@ class Updates:
             return
         generations = self._generations
         self._look_ns = now.monotonic_ns + max(_LOOK_EVERY_NS, 100_000 * len(generations.live))
-        while self._fetched:
-            self._take_share(*self._fetched.popleft())
+        news = dict(self._fetched.popleft() for _ in range(len(self._fetched)))
+        self._arrived |= news
+        for topic in self._fetching.keys() & map(pieces.whole_of, news):
+            self._take_share(topic)
         wanted: dict[str, str] = {}
         can_tell = connection.connected and not generations.has_unsaved_rollout
         for site, live in generations.live.items():
@@ -86,39 +91,43 @@ class Updates:
                 wanted |= self._take_up(site, now)
             if len(live) > 1:
                 self._leave(site)
-        if wanted != self._fetching:
-            # Shares are large, so they are subscribed to only while they are wanted.
-            self.close()
-            self._fetching, self._fetcher = wanted, None
-            if wanted:
-                self._fetcher = connection.endpoint.connect(
-                    list(wanted), lambda topic, payload, _: self._fetched.append((topic, payload))
-                )
-            else:
-                self._shares.clear()
+        self._fetch(wanted, connection)
+
+    def _fetch(self, wanted: dict[str, str], connection: Link) -> None:
+        """Shares are large, so they are subscribed to only while they are wanted."""
+        topics = [it for topic in wanted for it in self._pieces_on.get(topic, [topic])]
+        if wanted == self._fetching and topics == self._subscribed:
+            return
+        self.close()
+        self._fetching, self._subscribed, self._fetcher = wanted, topics, None
+        if wanted:
+            self._fetcher = connection.endpoint.connect(
+                topics, lambda topic, payload, _: self._fetched.append((topic, payload))
+            )
+        else:
+            self._shares, self._arrived, self._pieces_on = {}, {}, {}
 
     def _take_offer(self, site: str | None, node: str, payload: bytes, retained: bool) -> None:
         offer = offers.verify(payload, self._keys)
         if offer[:3] != (self._pipeline.name, site, node):
             raise BadData("misdirected update", "it was signed for another pipeline, site or node")
-        live = self._generations.live
-        running = min(max(live[it]) for it in (live if site is None else [site]))
         known = self._offers.get((site, node))
-        if offer.generation >= max(running, known.generation if known else 0):
+        if known is None or offer.generation >= known.generation:
             self._offers[site, node] = offer
         elif not retained:
-            # The broker's kept copy of an old offer is normal. One that is sent anew is not.
             raise BadData(
                 "replayed update", f"its generation, {offer.generation}, is not the newest"
             )
 
-    def _take_share(self, topic: str, share: bytes) -> None:
-        if (digest := offers.digest_of(share)) == self._fetching.get(topic):
-            self._shares[digest] = share
-        elif share and topic in self._fetching:
-            self._counters.set_aside(
-                "altered update", topic, "it is not what the offer was signed for"
-            )
+    def _take_share(self, topic: str) -> None:
+        try:
+            share, self._pieces_on[topic] = pieces.join(topic, self._arrived)
+            if share and (digest := offers.digest_of(share)) == self._fetching[topic]:
+                self._shares[digest] = share
+            elif share:
+                raise BadData("altered update", "it is not what the offer was signed for")
+        except BadData as error:
+            self._counters.set_aside(error.cause, topic, str(error))
 
     def _take_up(self, site: str, now: Now) -> dict[str, str]:
         """Adopt the site's newest offers if all is ready, and return the shares that they need."""

@@ -27,6 +27,8 @@ class BrokerSettings:
     """Whether clients log in with certificates, in place of passwords."""
     rollouts: bool = False
     """Whether nodes may take part in rollouts. A large fleet's rules then load more slowly."""
+    mosquitto: str = "any"
+    """Or "2.0", for access rules that only that version reads, and loads sooner."""
     ca: str | None = None
     ca_key: str | None = None
     server_cert: str | None = None
@@ -40,6 +42,8 @@ class BrokerSettings:
                 raise UserError(f"expected a host name or an IP address alone, got {host!r}.")
         if not self.hosts or not 0 < self.port < 1 << 16:
             raise UserError("expected at least one host, and a port from 1 to 65535.")
+        if self.mosquitto not in ("any", "2.0"):
+            raise UserError(f'--mosquitto: expected "any" or "2.0", got {self.mosquitto!r}.')
         if bool(self.server_cert) != bool(self.server_key):
             raise UserError("--server-cert and --server-key go together.")
         if bool(self.ca) != bool(self.ca_key) and (self.ca_key or self.signs):

@@ -44,29 +44,32 @@ def rollout_rights(pipeline: Pipeline, site: str, node: str | None) -> Iterator[
 def job_rights(name: str) -> dict[str, list[Right]]:
     """The rights of the users that belong to no site."""
     predictions = f"{name}/predictions/+/out"
+    # Nodes take only signed offers, so a bridge can repeat a rollout and cannot make one.
+    offering: list[Right] = [("write", f"{name}/+/+/offer"), ("write", Topics(name).part("+", "+"))]
     return {
-        "bridge": _receives(Topics(name).uplinks()),
+        "bridge": [*_receives(Topics(name).uplinks()), *offering],
         "cloud": [("write", predictions), ("write", Topics(name).uplinks() + REPLIES)],
         "operator": [
             ("read", predictions),
-            ("write", f"{name}/+/+/offer"),
-            ("write", Topics(name).part("+", "+")),
+            *offering,
             ("readwrite", f"{name}-replay/#"),
             ("readwrite", f"{name}-load/#"),
         ],
     }
 
 
-def acl_file(name: str, rights: Mapping[str, Sequence[Right]]) -> str:
+def acl_file(name: str, rights: Mapping[str, Sequence[Right]], *, by_pattern: bool) -> str:
     """Spell each login's rights for Mosquitto, which denies whatever is not listed.
 
-    Its time to load them grows with the square of the number of logins listed. So one pattern lets
-    every login send on the link of the same name, and only the differences from that are listed.
+    Mosquitto 2.0's time to load them grows with the square of the number of logins listed. So
+    `by_pattern` lets every login send on the link of the same name, and lists only the differences
+    from that. Later versions load a list quickly, and match no pattern to a login with a slash.
     """
-    lines = [f"pattern {access} {topic}" for access, topic in _sends(f"{name}/%u")]
-    lines.append(f"pattern read {Topics(name).calls}")
+    lines = [f"pattern read {Topics(name).calls}"]
+    if by_pattern:
+        lines += [f"pattern {access} {topic}" for access, topic in _sends(f"{name}/%u")]
     for login, granted in rights.items():
-        implied = _sends(f"{name}/{login}")
+        implied = _sends(f"{name}/{login}") if by_pattern else []
         topics = {topic for _, topic in granted}
         rules = [f"topic deny {topic}" for _, topic in implied if topic not in topics]
         rules += [f"topic {' '.join(right)}" for right in granted if right not in implied]

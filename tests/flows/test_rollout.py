@@ -15,6 +15,7 @@ from thinwire.factoring.features import features
 from thinwire.factoring.split import split
 from thinwire.flows.bridge import run_bridge
 from thinwire.flows.cloud import run_cloud
+from thinwire.flows.cloud_steps.bundle_log import bundle_log_of
 from thinwire.flows.device import run_edge
 from thinwire.flows.replay import replay
 from thinwire.flows.rollout import rollout
@@ -197,6 +198,39 @@ def test_unsigned_altered_and_replayed_updates_are_refused_and_the_old_bundle_ru
     assert [summary["generation"] for summary in summaries] == [2, 2, 0]
     assert summaries[2]["set_aside"] == {"untrusted update": 2}
     assert it.assert_every_tick_is_exact(rows)["bundle"].unique().to_list() == [it.old.id]
+
+
+def test_a_rollout_outlasts_the_broker_and_fits_its_small_packets(
+    pipeline_name, new_mosquitto, kafka, tmp_path, caplog
+):
+    caplog.set_level("INFO", "thinwire")
+    settings = "allow_anonymous true\nmax_packet_size 1000"
+    with new_mosquitto(settings=settings) as broker, ExitStack() as stack:
+        it = Fleet(stack, pipeline_name, broker, kafka, tmp_path)
+        wait_until(lambda: _has_registered(it))
+        assert min(it.roll_out(it.new)["share_bytes"].values()) > 1000
+        broker.kill()
+        broker.start()
+        feeds = {node: Feed() for node in "abc"}
+        edges = [it.edge(node, feeds[node], sites=["later"]) for node in feeds]
+        wait_until(lambda: caplog.text.count("generation 1") >= 3, 90)
+        for feed in feeds.values():
+            feed.put(None)
+        summaries = [edge.future.result(60) for edge in edges]
+    assert [(it["generation"], it["set_aside"]) for it in summaries] == [(1, {})] * 3
+
+
+def _has_registered(fleet):
+    with bundle_log_of(fleet.old, fleet.brokers["kafka"]) as bundle_log:
+        return bundle_log.entries
+
+
+def test_a_broker_that_retains_nothing_is_refused(pipeline_name, new_mosquitto, kafka, tmp_path):
+    offers.make_key(tmp_path / "key")
+    with new_mosquitto(settings="allow_anonymous true\nretain_available false") as broker:
+        brokers = {"mqtt": broker.url, "kafka": kafka.address}
+        with pytest.raises(UserError, match="keeps no retained messages"):
+            rollout(sensors.bundle(pipeline_name), key=tmp_path / "key", sites=None, **brokers)
 
 
 def test_a_signed_update_that_cannot_run_is_refused_and_the_node_runs_on(fleet, caplog):

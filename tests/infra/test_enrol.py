@@ -64,10 +64,10 @@ def link(sender, topic, receiver):
     return {(sender, topic, receiver), (receiver, f"{topic}/r", sender)}
 
 
-@both_kinds
-def test_frames_and_receipts_travel_only_along_the_hierarchy(certificates):
+@pytest.mark.parametrize("settings", [{}, {"certificates": True}, {"mosquitto": "2.0"}], ids=str)
+def test_frames_and_receipts_travel_only_along_the_hierarchy(settings):
     users = ["a/top", "a/mid", "a/leaf", "a/solo", "b/solo", "bridge", "cloud", "operator"]
-    with EnrolledBroker(PIPELINE, "ab", certificates=certificates) as broker:
+    with EnrolledBroker(PIPELINE, "ab", **settings) as broker:
         assert traffic(broker, users) == {
             *link("a/leaf", "p/a/leaf/to/mid", "a/mid"),
             *link("a/mid", "p/a/mid/to/top", "a/top"),
@@ -107,8 +107,26 @@ def test_credentials_follow_a_changed_hierarchy_and_lose_their_old_links():
         }
 
 
-def test_only_gateways_and_jobs_lengthen_the_list_that_mosquitto_scans(tmp_path):
-    enrol(PIPELINE, tmp_path, "a")
+def test_no_right_rests_on_a_pattern_that_mosquitto_2_1_would_not_match(tmp_path):
+    enrol(PIPELINE, tmp_path, "a", mosquitto="2.0")
+    assert not enrol(PIPELINE, tmp_path, mosquitto="any").issued
+    rules = (tmp_path / "broker" / "acl").read_text()
+    assert "%u" not in rules
+    assert "user a/solo\ntopic write p/a/solo\ntopic read p/a/solo/r\n" in rules
+
+
+def test_every_node_hears_the_bridges_call_and_only_the_bridge_makes_one():
+    with EnrolledBroker(PIPELINE, "a") as broker:
+        calls = Topics("p").calls
+        device = broker.connect(broker.environment("a/solo"), calls)
+        device.publish(calls, b"device", qos=1)
+        assert wait_until(lambda: device.refusal).startswith("publish denied")
+        broker.connect(broker.environment("bridge")).publish(calls, b"bridge")
+        assert wait_until(lambda: device.received) == [(calls, b"bridge")]
+
+
+def test_only_gateways_and_jobs_lengthen_the_list_that_mosquitto_2_0_scans(tmp_path):
+    enrol(PIPELINE, tmp_path, "a", mosquitto="2.0")
     lines = (tmp_path / "broker" / "acl").read_text().splitlines()
     listed = [line for line in lines if line.startswith("user ") and "@" not in line]
     assert listed == ["user a/top", "user a/mid/to/top"]
