@@ -5,6 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from thinwire.factoring.importers.estimator import complaint
+from thinwire.factoring.importers.sklearn_internals import PRIVATE_TYPES
+from thinwire.factoring.importers.xgboost_versions import checking_boosters, require_readable
 from thinwire.operators.errors import UserError
 
 MAX_BYTES = 4 << 30
@@ -23,23 +25,7 @@ _SKOPS_TRUSTED = frozenset(
         "lightgbm.sklearn.LGBMRanker",
         "lightgbm.sklearn.LGBMRegressor",
         "numpy.dtype",
-        "sklearn.compose._column_transformer._RemainderColsList",
-        "sklearn.compose._column_transformer.make_column_selector",
-        "sklearn.ensemble._hist_gradient_boosting.binning._BinMapper",
-        "sklearn.ensemble._hist_gradient_boosting.predictor.TreePredictor",
-        "sklearn.feature_selection._univariate_selection.f_classif",
-        "sklearn.feature_selection._univariate_selection.f_regression",
-        "sklearn.metrics._scorer._PassthroughScorer",
-        "sklearn.model_selection._split.GroupKFold",
-        "sklearn.model_selection._split.KFold",
-        "sklearn.model_selection._split.StratifiedKFold",
-        "sklearn.model_selection._split.TimeSeriesSplit",
-        "sklearn.neural_network._stochastic_optimizers.AdamOptimizer",
-        "sklearn.neural_network._stochastic_optimizers.SGDOptimizer",
-        "sklearn.tree._tree.Tree",
-        "sklearn.utils._metadata_requests.MetadataRequest",
-        "sklearn.utils._metadata_requests.MethodMetadataRequest",
-        "sklearn.utils.validation.check_array",
+        *PRIVATE_TYPES,
         "xgboost.core.Booster",
         "xgboost.sklearn.XGBClassifier",
         "xgboost.sklearn.XGBRFClassifier",
@@ -91,6 +77,7 @@ def _xgboost(content: bytes) -> object:
         raise UserError(
             'this is not an XGBoost model. Use save_model("model.json"), not dump_model.'
         )
+    require_readable(content, xgboost.__version__)
     # XGBoost tells JSON from UBJ by the second byte.
     return xgboost.Booster(model_file=bytearray(re.sub(rb'\A\{\s+"', b'{"', content)))
 
@@ -115,7 +102,8 @@ def _skops(content: bytes) -> object:
             f"this skops file holds {', '.join(unknown[:3])}, which thinwire does not trust. If "
             "you do, load it yourself and pass the model to thinwire.split."
         )
-    return skops.io.loads(content, trusted=needed)
+    with checking_boosters():
+        return skops.io.loads(content, trusted=needed)
 
 
 def _pickle(path: Path, allowed: bool) -> object:
@@ -126,4 +114,5 @@ def _pickle(path: Path, allowed: bool) -> object:
         )
     import joblib
 
-    return joblib.load(path)
+    with checking_boosters():
+        return joblib.load(path)
