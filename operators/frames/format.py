@@ -243,7 +243,7 @@ class FrameFormat:
             stop - start != 1
             or evidence != self.all_present
             or skipped is not None
-            or partials.shape != self.silence.shape
+            or partials.shape != (self._width, 1)
             or not -TICK_LIMIT <= start < TICK_LIMIT
         ):
             return None
@@ -253,8 +253,9 @@ class FrameFormat:
             flags, fields = pack_extension(era, None, lacking)
         if self.tables is None:
             body, mixed = partials.astype("<f4", copy=False).tobytes(), False
-        elif self._one_tick_coder and partials.dtype.kind == "u":
-            body, mixed = self._one_tick_coder.encode(tuple(partials.T.tolist()[0]))
+        elif (quick := self._one_tick_coder) and (kind := partials.dtype.char) in "BH":
+            codes = partials.tobytes() if kind == "B" else tuple(partials.ravel().tolist())
+            body, mixed = quick.encode(codes)
         else:
             return None
         flags |= mixed * MIXED_RADIX | holds * HOLDS

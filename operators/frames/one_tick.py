@@ -24,7 +24,7 @@ class OneTickCoder:
         rows = [list(model.rows[origin : origin + NEIGHBOURS]) for origin in model.origins]
         self._columns = list(zip(rows, model.alphabets, model.shifts, strict=True))
         self._mixed_bytes = (limit + 65535) >> 16
-        self.encode: Callable[[tuple[int, ...]], tuple[bytes, bool]] = self._encode
+        self.encode: Callable[[bytes | tuple[int, ...]], tuple[bytes, bool]] = self._encode
         """Returns the shortest body, and whether it is in mixed radix."""
         if prod(model.alphabets) <= _MOST_KEPT:
             self.encode = cache(self._encode)
@@ -37,7 +37,7 @@ class OneTickCoder:
     def _encode(self, codes: Sequence[int]) -> tuple[bytes, bool]:
         bounds, low, span, bits, context = self._bounds, 0, 1 << 32, 32, _FIRST
         for code, (rows, alphabet, shift) in zip(codes, self._columns):  # noqa: B905
-            if not 0 <= code < alphabet:
+            if code >= alphabet:
                 raise ValueError("a code lies outside its column's alphabet")
             slot = rows[context] + (code >> shift)
             bottom = bounds[slot - 1] + 1 & LAST_SLOT

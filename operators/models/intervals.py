@@ -1,10 +1,11 @@
 """The encoder of tree models: which interval between the model's thresholds a value is in."""
 
-from bisect import bisect_left
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from thinwire.operators.blocks import Floats, Ints, Partials
 from thinwire.operators.models.interfaces import code_type
@@ -37,11 +38,10 @@ class IntervalEncoder:
         """Turn (features, ticks) into (features, ticks) codes."""
         ticks = features.shape[1]
         if ticks == 1:
-            found = [
-                codes[bisect_left(edges, value)] if value == value else MISSING_CODE
-                for (value,), (edges, codes) in zip(features.tolist(), self._lists)  # noqa: B905
-            ]
-            return np.array(found, self._type)[:, None]
+            blank, all_edges, all_codes = self._one_search
+            keys = blank.copy()
+            keys.imag = features
+            return all_codes.take(all_edges.searchsorted(keys))
         encoded = np.empty(features.shape, self._type)
         if ticks < _GRID_FROM_TICKS:
             for row, (edges, codes) in enumerate(self._searches):
@@ -75,9 +75,17 @@ class IntervalEncoder:
         ]
 
     @cached_property
-    def _lists(self) -> list[tuple[list[float], list[int]]]:
-        """For a single tick, a call of numpy for each feature would cost more than its search."""
-        return [(a.tolist(), b.tolist()) for a, b in zip(self.edges, self.codes, strict=True)]
+    def _one_search(self) -> tuple[NDArray[Any], NDArray[Any], Partials]:
+        """For a single tick, a call for each feature would cost more than its search.
+
+        Complex numbers sort by their real part first, so that holds the feature's index. One whose
+        imaginary part is NaN sorts after all others, where the last code is.
+        """
+        indices = np.arange(len(self.edges)).astype(complex)
+        edges = indices.repeat([len(own) + 1 for own in self.edges])
+        edges.imag = np.concatenate([[], *(np.append(own, np.inf) for own in self.edges)])
+        codes = np.concatenate([*self.codes, [MISSING_CODE]]).astype(self._type)
+        return indices[:, None], edges, codes
 
     @cached_property
     def _grids(self) -> list["_Grid"]:

@@ -30,6 +30,15 @@ def test_a_value_gets_the_code_of_its_interval_in_blocks_of_any_size(shape, coun
     np.testing.assert_array_equal(alone, encoder.encode(values[None, :2200]), strict=True)
 
 
+def test_a_lone_tick_of_several_features_gets_the_codes_that_it_does_in_a_block():
+    random = np.random.default_rng(0)
+    edges = tuple(np.unique(SHAPES[shape](random, 9)).astype(float) for shape in SHAPES)
+    encoder = IntervalEncoder(edges, tuple(random.permutation(len(it) + 1) + 1 for it in edges))
+    values = random.choice([np.nan, np.inf, -np.inf, *np.concatenate(edges)], (len(edges), 500))
+    alone = np.hstack([encoder.encode(tick[:, None]) for tick in values.T])
+    np.testing.assert_array_equal(alone, encoder.encode(values), strict=True)
+
+
 def test_codes_come_in_the_smallest_type_that_holds_them():
     for count, kind in ((254, np.uint8), (255, np.uint16), (70_000, np.uint32)):
         encoder = IntervalEncoder((np.arange(count, dtype=float),), (np.arange(1, count + 2),))
