@@ -200,23 +200,26 @@ def test_unsigned_altered_and_replayed_updates_are_refused_and_the_old_bundle_ru
     assert it.assert_every_tick_is_exact(rows)["bundle"].unique().to_list() == [it.old.id]
 
 
-def test_a_rollout_outlasts_the_broker_and_fits_its_small_packets(
-    pipeline_name, new_mosquitto, kafka, tmp_path, caplog
+@pytest.mark.parametrize("kind", ["small packets", "MQTT 3.1.1"])
+def test_a_rollout_outlasts_a_broker_and_reaches_a_site_that_comes_later(
+    kind, pipeline_name, new_mosquitto, new_aedes, kafka, tmp_path, caplog
 ):
     caplog.set_level("INFO", "thinwire")
     settings = "allow_anonymous true\nmax_packet_size 1000"
-    with new_mosquitto(settings=settings) as broker, ExitStack() as stack:
+    broker = new_mosquitto(settings=settings) if kind == "small packets" else new_aedes()
+    with broker, ExitStack() as stack:
         it = Fleet(stack, pipeline_name, broker, kafka, tmp_path)
         wait_until(lambda: _has_registered(it))
         assert min(it.roll_out(it.new)["share_bytes"].values()) > 1000
         broker.kill()
         broker.start()
         feeds = {node: Feed() for node in "abc"}
-        edges = [it.edge(node, feeds[node], sites=["later"]) for node in feeds]
+        edges = [it.edge(node, feeds[node], sites=SITES[:1]) for node in feeds]
         wait_until(lambda: caplog.text.count("generation 1") >= 3, 90)
-        for feed in feeds.values():
-            feed.put(None)
+        for node, feed in feeds.items():
+            feed.put(*sensors.messages(ROWS[:200], node), None)
         summaries = [edge.future.result(60) for edge in edges]
+        assert it.assert_every_tick_is_exact(ROWS[:200])["bundle"][-1] == it.new.id
     assert [(it["generation"], it["set_aside"]) for it in summaries] == [(1, {})] * 3
 
 

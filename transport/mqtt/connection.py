@@ -1,6 +1,7 @@
 """A broker's address, and a connection to it that starts offline and mends itself."""
 
 import logging
+import math
 import random
 import threading
 import time
@@ -17,6 +18,8 @@ from thinwire.transport.mqtt.session import CLOSE_TIMEOUT_S, OtherVersion, Refus
 
 FIRST_RETRY_S = 0.1
 LAST_RETRY_S = 30.0
+PASSING_REFUSAL_S = 30.0
+"""How long a refusal such as a spent quota counts against a connection."""
 _RETRY_GROWTH = 1.5
 _PORTS = {"mqtt": 1883, "mqtts": 8883}
 
@@ -113,8 +116,8 @@ class MqttConnection:
         """True once the broker has acknowledged every subscription."""
         self.connects = 0
         """How many times `connected` has become true."""
-        self.refusal: str | None = None
-        """What the broker refused on the latest connection or attempt, and what to do."""
+        self._refusal: str | None = None
+        self._refused_until_s = math.inf
         self.limits = Limits()
         """What the broker announced on the latest connection."""
         self._request = Request(list(subscriptions), list(optional), keepalive_s, will)
@@ -125,6 +128,11 @@ class MqttConnection:
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="thinwire-mqtt", daemon=True)
         self._thread.start()
+
+    @property
+    def refusal(self) -> str | None:
+        """What the broker refused on the latest connection or attempt, and what to do."""
+        return self._refusal if self._refusal and time.monotonic() < self._refused_until_s else None
 
     @property
     def endpoint(self) -> MqttBroker:
@@ -224,7 +232,7 @@ class MqttConnection:
                     self._session = session
                 session.open(broker.host, self._request)
                 with self._settled:
-                    self.refusal = self._last_complaint = None
+                    self._refusal = self._last_complaint = None
                     self.limits = session.limits
                     self.connects += 1
                     self.connected = not self._closed.is_set()
@@ -244,20 +252,20 @@ class MqttConnection:
         if refusal := self.broker.credentials.tls_refusal(error, self.broker.url):
             self._refuse(refusal)
             return
-        self.refusal = None
+        self._refusal = None
         cause = error.strerror or str(error)
         if not was_connected and isinstance(error, ConnectionResetError):
             cause += f" (is this port for {'mqtt' if self.broker.tls else 'mqtts'}://?)"
         self._complain(f"{self.broker.url}: offline, and retrying: {cause}")
 
-    def _deny(self, refusal: str) -> None:
+    def _deny(self, refusal: str, may_pass: bool) -> None:
         if self.refusal is None:
-            self._refuse(refusal)
+            self._refuse(refusal, PASSING_REFUSAL_S if may_pass else math.inf)
 
-    def _refuse(self, refusal: str) -> None:
+    def _refuse(self, refusal: str, lasting_s: float = math.inf) -> None:
         self._complain(refusal)
         with self._settled:
-            self.refusal = refusal
+            self._refusal, self._refused_until_s = refusal, time.monotonic() + lasting_s
             self._settled.notify_all()
 
     def _complain(self, complaint: str) -> None:

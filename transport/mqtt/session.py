@@ -61,9 +61,10 @@ class Session:
         url: str,
         credentials: Credentials,
         on_message: OnMessage,
-        on_denial: Callable[[str], None],
+        on_denial: Callable[[str, bool], None],
         version_5: bool,
     ) -> None:
+        """`on_denial` is told why a message was refused, and whether the reason may soon pass."""
         if hasattr(socket, "TCP_USER_TIMEOUT"):
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNACKNOWLEDGED_S * 1000)
         self._version_5 = version_5
@@ -193,7 +194,8 @@ class Session:
         if len(payload) > limits.most_bytes(topic):
             self._on_denial(
                 f"too large: {self._url} takes packets of up to {limits.packet_bytes:,} bytes, and "
-                f"a message on {topic} has {len(payload):,}. Raise the broker's limit."
+                f"a message on {topic} has {len(payload):,}. Raise the broker's limit.",
+                False,
             )
             return
         if (alias := self._aliases.get(topic)) is None:
@@ -254,11 +256,12 @@ class Session:
     def _acknowledged(self, _: Any, __: Any, packet_id: int, reason: ReasonCode, ___: Any) -> None:
         topic = self._unacknowledged.pop(packet_id, "")
         if reason.value == _NOT_AUTHORIZED:
-            self._on_denial(self._denial("publish", "publish on", topic, reason))
+            self._on_denial(self._denial("publish", "publish on", topic, reason), False)
         elif reason.is_failure:
             self._on_denial(
                 f"publish failed: {self._url} answered a message on {topic} with: {reason}. "
-                "Check the broker's quotas and its log."
+                "Check the broker's quotas and its log.",
+                True,
             )
 
     def _received(self, _: Any, __: Any, message: MQTTMessage) -> None:

@@ -132,6 +132,22 @@ def test_every_reason_code_from_0x80_is_a_failure_and_the_window_is_kept(stack, 
     broker.peer.close()
 
 
+def test_a_spent_quota_does_not_count_against_a_connection_for_good(
+    stack, connect, monkeypatch, caplog
+):
+    monkeypatch.setattr("thinwire.transport.mqtt.connection.PASSING_REFUSAL_S", 0.1)
+    broker = Scripted(stack)
+    link = connect(broker.url, wait=False)
+    broker.accept()
+    assert link.wait_connected(30)
+    link.publish("a", b"", 1)
+    broker.write(0x40, broker.read()[1][3:5] + b"\x97")
+    wait_until(lambda: "Quota exceeded" in caplog.text)
+    time.sleep(0.2)
+    wait_until(lambda: link.trouble is None)
+    broker.peer.close()
+
+
 def test_filters_go_eight_at_a_time_and_an_optional_one_may_be_denied(stack, connect):
     broker = Scripted(stack)
     link = connect(broker.url, *["t"] * 17, wait=False, optional=["o"])
