@@ -14,6 +14,7 @@ from bytewax.recovery import RecoveryConfig, init_db_dir
 
 from thinwire.operators.errors import UserError
 from thinwire.runtime.lifecycle import Stopped
+from thinwire.runtime.store import DamagedState, DiskError
 
 SHARDS = 16
 """Sites are divided among this many joins, which is also the most processes that can help."""
@@ -53,24 +54,23 @@ def explaining_faults(folder: Path) -> Iterator[None]:
     """
     try:
         yield
-    except (KeyboardInterrupt, SystemExit, Stopped):
+    except (KeyboardInterrupt, SystemExit, Stopped, UserError):
         raise
     except BaseException as error:
         causes = list(_causes(error))
-        if isinstance(error, UserError | OSError) and not any(
-            isinstance(it, sqlite3.Error) for it in causes
-        ):
+        if isinstance(error, OSError) and not isinstance(error, DamagedState):
             raise
         if _is_full(folder) or any("database or disk is full" in str(it) for it in causes):
-            raise OSError(
+            raise DiskError(
                 f"{folder}: the disk is full. Make room, and start again. Nothing is lost while "
                 "Kafka keeps the frames."
             ) from error
         is_garbled = any(
-            isinstance(it, pickle.UnpicklingError) or "marshal data" in str(it) for it in causes
+            isinstance(it, pickle.UnpicklingError | DamagedState) or "marshal data" in str(it)
+            for it in causes
         )
         if damaged := _damaged(folder) or (is_garbled and folder):
-            raise OSError(
+            raise DamagedState(
                 f"{damaged}: the state is damaged. Move the folder {folder} aside and start again. "
                 "The cloud then predicts anew from all the frames that Kafka holds."
             ) from error

@@ -81,9 +81,9 @@ class WaitingFrames:
             "SELECT site, count(*), sum(length(content)), max(stop) FROM shelf "
             "WHERE scope IN (?, ?) GROUP BY site"
         )
-        for site, count, size, number in store.db.execute(
-            query, [it.scope for it in self._changes]
-        ):
+        with store.explaining:
+            totals = store.db.execute(query, [it.scope for it in self._changes]).fetchall()
+        for site, count, size, number in totals:
             self._count(site, count, size)
             self._number = max(self._number, number)
             self._news = f"{site}: frames still wait for their bundle, or for their time to come"
@@ -94,7 +94,9 @@ class WaitingFrames:
         assert site is not None
         assert node is not None
         if self._bytes + len(payload) > MOST_BYTES:
-            return [letter._replace(detail=f"{detail}. Too many frames are waiting already")]
+            advice = "too many frames wait already. `replay --from-kafka` can predict these later"
+            self._counters.lose("no room to wait", site, advice)
+            return [letter]
         self._number += 1
         shelf, due = self._for_bundle, float(self._number)
         if cause == "clock":
@@ -167,7 +169,8 @@ class WaitingFrames:
 
     def _rows(self, shelf: DiskJoinStore, condition: str, bound: float) -> list[Entry]:
         query = f"{_ROWS} AND {condition} ORDER BY due LIMIT {_AT_ONCE}"
-        return [Entry(*row) for row in self._store.db.execute(query, (shelf.scope, bound))]
+        with self._store.explaining:
+            return [Entry(*row) for row in self._store.db.execute(query, (shelf.scope, bound))]
 
     def _remove(self, shelf: DiskJoinStore, entry: Entry) -> None:
         self._changes[shelf].removed.append(entry)

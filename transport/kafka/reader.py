@@ -147,7 +147,7 @@ class Reader:
             self._report_reuse(partition, position.offset)
             return position.before(stop, start)
         if position.offset < start:
-            self._counters.set_aside(
+            self._counters.lose(
                 "deleted by Kafka",
                 f"{self._topic.name} partition {partition}",
                 f"Kafka no longer has offset {position.offset}, so reading goes on from {start}. "
