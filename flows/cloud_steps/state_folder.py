@@ -74,6 +74,11 @@ def explaining_faults(folder: Path) -> Iterator[None]:
                 f"{damaged}: the state is damaged. Move the folder {folder} aside and start again. "
                 "The cloud then predicts anew from all the frames that Kafka holds."
             ) from error
+        if any("SqliteFailure" in str(it) or isinstance(it, sqlite3.Error) for it in causes):
+            raise DiskError(
+                f"{folder}: the state cannot be saved. Check that its disk is local, sound, "
+                "writable and not full, and start again."
+            ) from error
         raise
 
 

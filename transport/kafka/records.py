@@ -23,7 +23,7 @@ class Delivery(NamedTuple):
     site: str
     frames: list[tuple[str, bytes]]
     arrived_ns: int | None = None
-    """When they reached the bridge."""
+    """Kafka's stamp on their record."""
 
 
 class DeadLetter(NamedTuple):
