@@ -124,4 +124,4 @@ def _recording(
             return for_sites(recording.blocks(channels), sites)
         return (replace(it, site=site) for site in sites for it in recording.blocks(channels))
 
-    return RecordingSource(os.path.realpath(path), blocks, pipeline, speed, channels)
+    return RecordingSource(os.path.realpath(path), blocks, pipeline, speed, channels, path)

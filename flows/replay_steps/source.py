@@ -3,8 +3,11 @@
 import pickle
 import tempfile
 import time
+import zlib
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,6 +26,7 @@ from thinwire.recordings.recording import Recording
 LONGEST_PAUSE_TICKS = 250
 """At a set speed, a longer gap in the recording is not waited out. Its times stay as they are."""
 _ENDED = 2**62
+"""The position of a site that release 0.1.0 had played to its end, wherever that was."""
 _SMALL_ROWS = 2048
 """Sites with fewer rows share a batch, and with it the fixed costs of every later step."""
 
@@ -56,7 +60,9 @@ class RecordingSource(FixedPartitionedSource[Recorded, Any]):
     """Plays blocks that come in site and time order.
 
     With no `speed`, one site follows another. With one, all play together, each from its own
-    start, and after a restart they catch up with where they would have been.
+    start, and after a restart they catch up with where they would have been. If the `file`
+    behind the blocks has grown since, they go on with its new rows. If it has been rewritten, they
+    begin again.
     """
 
     def __init__(
@@ -66,10 +72,12 @@ class RecordingSource(FixedPartitionedSource[Recorded, Any]):
         pipeline: Pipeline,
         speed: float | None = None,
         coded_by: Sequence[Channel] = (),
+        file: Path | None = None,
     ) -> None:
         if speed is not None and not speed > 0:
             raise UserError(f"--speed: expected a number above 0, such as 1 or 10, got {speed}.")
         self._name = name
+        self._file = file
         self._coded_by = coded_by
         self._blocks = blocks
         self._pipeline = pipeline
@@ -81,12 +89,62 @@ class RecordingSource(FixedPartitionedSource[Recorded, Any]):
     def build_part(
         self, step_id: str, for_part: str, resume_state: Any
     ) -> StatefulSourcePartition[Recorded, Any]:
-        state = resume_state or {"until": {}}
-        pieces = _pieces(self._blocks(), self._pipeline.step_ns, state["until"])
+        state = self._still_true(resume_state or {})
+        played = _Played(state.get("until", {}), self._pipeline.step_ns, self._identity())
+        pieces = _pieces(self._blocks(), self._pipeline.step_ns, played)
         pieces = (piece._replace(coded_by=self._coded_by) for piece in pieces)
         if self._speed is None:
-            return _AtOnce(pieces, state["until"])
-        return _Paced(pieces, self._pipeline, self._speed, state)
+            return _AtOnce(pieces, played)
+        return _Paced(pieces, self._pipeline, self._speed, state, played)
+
+    def _identity(self, most_bytes: int = 2**62) -> tuple[int, int] | None:
+        """The size and checksum of the file, or of its beginning."""
+        if self._file is None:
+            return None
+        size = checksum = 0
+        # A folder of `edge --record` grows at the end of its last file.
+        for path in sorted(self._file.iterdir()) if self._file.is_dir() else [self._file]:
+            if path.is_file():
+                with path.open("rb") as file:
+                    while content := file.read(min(1 << 20, most_bytes - size)):
+                        size, checksum = size + len(content), zlib.crc32(content, checksum)
+        return size, checksum
+
+    def _still_true(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Return what of a stored position holds for the file as it is now."""
+        step_ns, file = self._pipeline.step_ns, state.get("file")
+        if not state or (file and self._identity(file[0]) != file):
+            return {}
+        until = {site: tick for site, tick in state["until"].items() if tick != _ENDED}
+        if (before_ns := state.get("step_ns", step_ns)) != step_ns:
+            return {"until": {site: tick * before_ns // step_ns for site, tick in until.items()}}
+        if file and self._identity() != file:
+            # Rows may have been added for ticks that were played, which only their count shows.
+            rows: Counter[str] = Counter()
+            for block in self._blocks():
+                rows[block.site] += _before(block, until.get(block.site, -_ENDED), step_ns)
+            until = {
+                site: tick for site, tick in until.items() if rows[site] == state["rows"].get(site)
+            }
+        origins = {site: tick for site, tick in state.get("origins", {}).items() if site in until}
+        return state | {"until": until, "origins": origins}
+
+
+class _Played:
+    """For each site, the tick below which all rows have been played, and how many those are."""
+
+    def __init__(self, until: dict[str, int], step_ns: int, file: tuple[int, int] | None) -> None:
+        self.until = until
+        self.rows: Counter[str] = Counter()
+        self._fixed = {"step_ns": step_ns, "file": file}
+
+    def note(self, piece: Recorded) -> Recorded:
+        self.until[piece.readings.site] = piece.until + piece.last
+        self.rows[piece.readings.site] += len(piece.readings.times_ns)
+        return piece
+
+    def snapshot(self) -> dict[str, Any]:
+        return {"until": self.until.copy(), "rows": dict(self.rows), **self._fixed}
 
 
 def _rows(readings: Readings, rows: slice) -> Readings:
@@ -100,13 +158,14 @@ def _before(readings: Readings, tick: int, step_ns: int) -> int:
     return int(np.searchsorted(to_ticks(readings.times_ns, step_ns), tick))
 
 
-def _pieces(blocks: Iterable[Readings], step_ns: int, done: dict[str, int]) -> Iterator[Recorded]:
-    """Cut blocks between ticks, so that a tick is a position, and skip what is `done`."""
-    skip = done.copy()
+def _pieces(blocks: Iterable[Readings], step_ns: int, played: _Played) -> Iterator[Recorded]:
+    """Cut blocks between ticks, so that a tick is a position, and skip what was `played`."""
+    skip = played.until.copy()
     held: Readings | None = None
     for block in blocks:
         if block.site in skip:
-            block = _rows(block, slice(_before(block, skip[block.site], step_ns), None))
+            played.rows[block.site] += (first := _before(block, skip[block.site], step_ns))
+            block = _rows(block, slice(first, None))
         if not len(block.times_ns):
             continue
         if held is not None and held.site != block.site:
@@ -133,15 +192,14 @@ def _concatenate(blocks: Sequence[Readings]) -> Readings:
 
 
 class _AtOnce(StatefulSourcePartition[Recorded, Any]):
-    def __init__(self, pieces: Iterator[Recorded], until: dict[str, int]) -> None:
+    def __init__(self, pieces: Iterator[Recorded], played: _Played) -> None:
         self._pieces = pieces
-        self._until = until
+        self._played = played
 
     def next_batch(self) -> list[Recorded]:
         batch, rows = [], 0
         for piece in self._pieces:
-            self._until[piece.readings.site] = _ENDED if piece.last else piece.until
-            batch.append(piece)
+            batch.append(self._played.note(piece))
             rows += len(piece.readings.times_ns)
             if not piece.last or rows >= _SMALL_ROWS:
                 break
@@ -150,17 +208,22 @@ class _AtOnce(StatefulSourcePartition[Recorded, Any]):
         return batch
 
     def snapshot(self) -> Any:
-        return {"until": self._until.copy()}
+        return self._played.snapshot()
 
 
 class _Paced(StatefulSourcePartition[Recorded, Any]):
     def __init__(
-        self, pieces: Iterator[Recorded], pipeline: Pipeline, speed: float, state: Any
+        self,
+        pieces: Iterator[Recorded],
+        pipeline: Pipeline,
+        speed: float,
+        state: Any,
+        played: _Played,
     ) -> None:
         self._step_ns = pipeline.step_ns
         self._frame_steps = pipeline.frame_ticks * pipeline.features.hop_ticks
         self._ticks_per_s = speed * 1e9 / pipeline.step_ns
-        self._until: dict[str, int] = state["until"]
+        self._played = played
         # Sites come one after another but play together, so their pieces wait on disk.
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._offsets: dict[str, list[int]] = {}
@@ -182,7 +245,7 @@ class _Paced(StatefulSourcePartition[Recorded, Any]):
         return [piece for piece in due if piece]
 
     def snapshot(self) -> Any:
-        return {"until": self._until.copy(), "origins": self._origins.copy(), **self._clock}
+        return self._played.snapshot() | {"origins": self._origins.copy(), **self._clock}
 
     def close(self) -> None:
         self._file.close()
@@ -197,7 +260,7 @@ class _Paced(StatefulSourcePartition[Recorded, Any]):
         times_ns = piece.readings.times_ns
         upcoming = to_ticks(int(times_ns[0]), self._step_ns) if len(times_ns) else piece.until
         tick = self._origins.setdefault(site, upcoming - played) + played
-        until = self._until.get(site, upcoming)
+        until = self._played.until.get(site, upcoming)
         if upcoming - until > max(LONGEST_PAUSE_TICKS, self._frame_steps):
             self._origins[site] += upcoming - until
             tick = upcoming
@@ -206,13 +269,12 @@ class _Paced(StatefulSourcePartition[Recorded, Any]):
         if tick <= until:
             return None
         if tick >= piece.until + piece.last:
-            self._until[site] = _ENDED if piece.last else piece.until
             if piece.last:
                 del self._playing[site]
             else:
                 self._playing[site] = self._load(site)
-            return piece
+            return self._played.note(piece)
         cut = _before(piece.readings, tick, self._step_ns)
         self._playing[site] = piece._replace(readings=_rows(piece.readings, slice(cut, None)))
-        self._until[site] = tick
-        return Recorded(_rows(piece.readings, slice(cut)), tick, False, piece.coded_by)
+        begun = Recorded(_rows(piece.readings, slice(cut)), tick, False, piece.coded_by)
+        return self._played.note(begun)
