@@ -1,6 +1,5 @@
 """The device flow: readings become frames, which wait in an outbox until they are confirmed."""
 
-import logging
 import threading
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
@@ -24,18 +23,18 @@ from thinwire.flows.device_steps.arrivals import ArrivalSource
 from thinwire.flows.device_steps.batch import Batch, Step
 from thinwire.flows.device_steps.commit import Commit
 from thinwire.flows.device_steps.compute import close_ticks, compute_features, encode, parse
-from thinwire.flows.device_steps.inputs import LOCAL_PREFIX, open_input, state_name
+from thinwire.flows.device_steps.inputs import LOCAL_PREFIX, open_input
+from thinwire.flows.device_steps.state_folder import Served, login_of, open_state, state_name
 from thinwire.flows.device_steps.links import Links, connect, receive, send, take_last_receipts
 from thinwire.flows.device_steps.merge import merge, pack
 from thinwire.runtime.counters import Counters
-from thinwire.runtime.lifecycle import STATE_FOLDER, read_clocks, run_flow
+from thinwire.runtime.lifecycle import read_clocks, run_flow
 from thinwire.runtime.monitor import monitor
 from thinwire.runtime.retention import DEFAULT_OUTBOX_BYTES
 from thinwire.runtime.sinks import CallSink
-from thinwire.runtime.store import Store
+from thinwire.runtime.store import DamagedState, Store
 from thinwire.transport.mqtt.connection import MqttBroker
 
-log = logging.getLogger(__name__)
 
 
 def frame_steps(generations: Generations, recorder: Recorder | None = None) -> dict[str, Step]:
@@ -81,6 +80,17 @@ def _apply(step: Step, is_last: bool, batches: list[Batch]) -> list[Batch]:
     return batches
 
 
+def _close_out(generations: Generations, commit: Commit) -> None:
+    """Turn all that some state holds into frames in its outbox."""
+    batch = Batch(read_clocks())
+    while not batch.drained:
+        batch = Batch(read_clocks(), ended=True)
+        for step in (*frame_steps(generations).values(), commit):
+            step(batch)
+        if not commit.save():
+            return
+
+
 def run_edge(
     bundle: BundleLike,
     *,
@@ -112,45 +122,53 @@ def run_edge(
     bundle, stop, counters = load_bundle(bundle), stop or threading.Event(), Counters()
     pipeline, broker = bundle.pipeline, MqttBroker.from_url(mqtt)
     local = MqttBroker.from_url(local_mqtt, LOCAL_PREFIX) if local_mqtt else broker
-    with ExitStack() as stack:
+    with ExitStack() as job:
         opened = open_input(bundle, sites, nodes, source, mapping, speed)
-        readings, make_parser = stack.enter_context(opened)
-        folder = Path(state or STATE_FOLDER / pipeline.name / state_name(sites, nodes))
-        store = stack.enter_context(closing(Store(folder / "outbox.db")))
-        stack.enter_context(monitor("edge", counters, metrics))
-        outbox = Outbox(store, int(outbox_mb * 1e6), counters)
+        readings, make_parser = job.enter_context(opened)
+        job.enter_context(monitor("edge", counters, metrics))
+        sink = job.enter_context(open_sink(answers, LOCAL_PREFIX))
         recorder = None
         if record is not None:
-            recorder = Recorder(
-                Path(record), state_name(sites, nodes), int(record_mb * 1e6), counters
+            name, limit_bytes = state_name(sites, nodes), int(record_mb * 1e6)
+            recorder = job.enter_context(closing(Recorder(Path(record), name, limit_bytes, counters)))
+
+        def close_out(store: Store, outbox: Outbox) -> None:
+            over = Generations(bundle, (), nodes, store, counters, make_parser, read_clocks())
+            _close_out(over, Commit(over, store, outbox))
+
+        def serve(stack: ExitStack, store: Store, outbox: Outbox) -> None:
+            pending = open_pending_answers(
+                pipeline, nodes, sink, signals, store, counters, takes_rollouts=bool(trust)
             )
-            stack.callback(recorder.close)
-        sink = stack.enter_context(open_sink(answers, LOCAL_PREFIX))
-        pending = open_pending_answers(
-            pipeline, nodes, sink, signals, store, counters, takes_rollouts=bool(trust)
-        )
-        generations = Generations(
-            bundle, sites, nodes, store, counters, make_parser, read_clocks(), pending
-        )
-        commit = Commit(generations, store, outbox, recorder, pending)
-        links = connect(generations, outbox, (broker, local), trust, stack)
-        if pending:
-            pending.watch(links.uplink)
+            generations = Generations(
+                bundle, sites, nodes, store, counters, make_parser, read_clocks(), pending
+            )
+            commit = Commit(generations, store, outbox, recorder, pending)
+            links = connect(generations, outbox, (broker, local), trust, stack)
+            if pending:
+                pending.watch(links.uplink)
 
-        def is_last(batch: Batch) -> bool:
-            is_waiting = outbox.frames or (pending and pending.is_waiting)
-            return stop.is_set() or (batch.drained and not is_waiting)
+            def is_last(batch: Batch) -> bool:
+                is_waiting = outbox.frames or (pending and pending.is_waiting)
+                return stop.is_set() or (batch.drained and not is_waiting)
 
-        log.info("state is in %s, with %d frames in the outbox", folder, outbox.frames)
-        flow = Dataflow("device")
-        arrivals = ArrivalSource(
-            readings, commit.positions, is_last, has_room=commit.has_room, has_mail=links.has_mail
-        )
-        steps = device_steps(generations, commit, links, recorder, pending)
-        op.output(
-            "alive", device_flow(flow, arrivals, steps), CallSink(lambda _: counters.note_step())
-        )
-        run_flow(flow)
-        take_last_receipts(links.uplink)
-        commit.save()
+            arrivals = ArrivalSource(
+                readings, commit.positions, is_last, has_room=commit.has_room, has_mail=links.has_mail
+            )
+            steps = device_steps(generations, commit, links, recorder, pending)
+            batches = device_flow(Dataflow("device"), arrivals, steps)
+            op.output("alive", batches, CallSink(lambda _: counters.note_step()))
+            with commit:
+                run_flow(batches.flow())
+                take_last_receipts(links.uplink)
+
+        served, limit_bytes = Served(sites, nodes, login_of(broker)), int(outbox_mb * 1e6)
+        opening = partial(open_state, state, bundle, served, limit_bytes, counters, close_out)
+        try:
+            with ExitStack() as stack:
+                serve(stack, *stack.enter_context(opening(is_damaged=False)))
+        except DamagedState:
+            # Once only: a disk that goes on spoiling what is written needs someone to see to it.
+            with ExitStack() as stack:
+                serve(stack, *stack.enter_context(opening(is_damaged=True)))
     return counters.summary()

@@ -90,6 +90,7 @@ class Store:
         path: Path | None = None,
         *,
         write_ahead: bool = False,
+        wait_s: float = 2.0,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.path = path
@@ -98,7 +99,7 @@ class Store:
         try:
             if path:
                 path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-            self.db = sqlite3.connect(path or "", 2, isolation_level=None, check_same_thread=False)
+            self.db = sqlite3.connect(path or "", wait_s, isolation_level=None, check_same_thread=False)
         except (sqlite3.Error, OSError) as error:
             raise _unusable(path, error) from error
         try:
@@ -176,6 +177,12 @@ class Store:
                 self.db.execute("DELETE FROM named WHERE name = ?", (name,))
             else:
                 self.db.execute("REPLACE INTO named VALUES (?, ?)", (name, pickle.dumps(value, 5)))
+
+    def waiting_ticks(self) -> list[tuple[str, str, int]]:
+        """For each scope and site, return how many ticks its join has yet to emit."""
+        query = "SELECT scope, site, sum(stop - start) FROM shelf WHERE due NOT NULL GROUP BY 1, 2"
+        with self.explaining:
+            return self.db.execute(query).fetchall()
 
     def names(self, prefix: str) -> list[str]:
         """Return the names that start with `prefix`."""

@@ -25,7 +25,8 @@ class Nodes:
     def step(self, now, items=(), *, received=(), ended=False):
         """Pass one batch through, and return the frames that leave."""
         batch = Batch(now, list(items), ended=ended, readings=self._heard)
-        batch.received = [it for frames in received for it in self.generations.assign(frames)]
+        for frames in received:
+            assert self.generations.assign(frames, batch.received)
         self._heard = []
         for step in frame_steps(self.generations).values():
             step(batch)

@@ -1,6 +1,6 @@
 """The devices and gateways that one process runs for one bundle, at any number of sites."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
@@ -13,8 +13,9 @@ from thinwire.operators.blocks import Readings, Run
 from thinwire.operators.errors import BadData
 from thinwire.operators.features.channels import Channel, recode
 from thinwire.operators.features.live_order import Now, Row
+from thinwire.operators.features.ticks import to_ticks
 from thinwire.operators.frames.framer import FramedRun
-from thinwire.operators.frames.header import generation_of, with_generation
+from thinwire.operators.frames.header import generation_of, is_sealed, with_generation
 from thinwire.operators.join.join import FAULTS
 from thinwire.runtime.counters import Counters
 from thinwire.runtime.store import DiskJoinStore, Store
@@ -53,6 +54,15 @@ class Recorded(NamedTuple):
     coded_by: Sequence[Channel] = ()
     """The channels whose categories the readings' texts are indices into, if not the bundle's."""
 
+    def first_step(self, step_ns: int) -> int:
+        times_ns = self.readings.times_ns
+        return to_ticks(int(times_ns[0]), step_ns) if len(times_ns) else self.until
+
+
+def stored_sites(store: Store, label: str) -> set[str]:
+    """Return the sites at which the devices of a node set have state."""
+    return {name.split("/", 3)[3] for name in store.names(f"device/{label}/")}
+
 
 Closed: TypeAlias = list[tuple[Device, list[Ticks]]]
 
@@ -69,10 +79,13 @@ class NodeSet:
         *,
         compiled: bool = False,
         generation: int = 0,
+        label: str = "0",
         answer_handler: AnswerHandler | None = None,
     ) -> None:
         self.bundle = bundle
         self.generation = generation
+        self.label = label
+        """Keeps its state apart from that of other node sets."""
         self._pipeline = bundle.pipeline
         self.nodes = {name: bundle.node(name) for name in nodes}
         self._store = store
@@ -108,10 +121,12 @@ class NodeSet:
         self._changed: set[tuple[str, str]] = set()
         self._sweep_ns = self._sweep_joins_ns = 0
         self._ended: set[tuple[str, str]] = set()
+        self._dismissed: set[tuple[str, str]] = set()
+        self._closing: list[tuple[str, str]] = []
         self._noticed: dict[tuple[str, str], tuple[int, list[str]]] = {}
         self._notices: list[Frames] = []
         self._retiring: list[Device] = []
-        self._clock_s: float = store.get(f"clock/{generation}") or 0.0
+        self._clock_s: float = store.get(f"clock/{label}") or 0.0
         """The gateways' time, which stands still while the process is down."""
         self._advanced_ns: int | None = None
         self._told_ns: int | None = None
@@ -142,8 +157,13 @@ class NodeSet:
                 values[row] = recode(values[row], channel, own)
                 readings = replace(readings, values=values)
         closed: Closed = []
+        first_step = recorded.first_step(self._pipeline.step_ns)
         for name in self._readers:
+            if (site, name) in self._dismissed:
+                continue
             device = self._device(site, name, now)
+            if device.is_past(first_step):  # It is another recording, or one that was rewritten.
+                closed.append((device, [Ticks(then="jumps")]))
             closed.append((device, [device.read(readings, recorded.until)]))
             if recorded.last:
                 closed.append(self._finish(site, name, now))
@@ -153,7 +173,7 @@ class NodeSet:
         """Take a live reading, of the channels of any of the devices."""
         rows: dict[str, dict[int, float | None]] = {}
         for channel, value in values.items():
-            if place := self._places.get(channel):
+            if (place := self._places.get(channel)) and (site, place[0]) not in self._dismissed:
                 rows.setdefault(place[0], {})[place[1]] = value
         for name, row in rows.items():
             self._device(site, name, now).hear(Row(time_ns, row), now)
@@ -167,6 +187,40 @@ class NodeSet:
         ]
         return max(begins, default=None)
 
+    def take_over(self, old: "NodeSet", site: str, reached: Reached, now: Now) -> int | None:
+        """Follow `old` at a site from one tick, and return it. None means that it cannot."""
+        elders = old._reading(site)
+        if not reached.live and any(it.is_past(reached.step) for it in elders.values()):
+            return None
+        heirs = [self._device(site, name, now) for name in self._readers if name in old.nodes]
+        if not heirs:
+            return None
+        tick = max(heir.succeed(elders.get(heir.name), reached, now) for heir in heirs)
+        for heir in heirs:
+            heir.begins = tick
+        old.end_at(site, tick)
+        return tick
+
+    def end_at(self, site: str, tick: int) -> None:
+        """Send none of a site's own ticks from `tick` on."""
+        for device in self._reading(site).values():
+            device.ends = tick
+
+    def dismiss(self, site: str, keep: Collection[str] = ()) -> None:
+        """Have a site's devices, but for those to `keep`, send what they hold and be forgotten."""
+        self._closing += (keys := [(site, it) for it in self._reading(site) if it not in keep])
+        self._dismissed.update(keys)
+
+    def is_reading(self, site: str) -> bool:
+        return bool(self._reading(site))
+
+    def heard_to(self, site: str, now: Now) -> Reached | None:
+        """How far a site's live readings have come, if it has had any."""
+        if self.is_live(site):
+            return Reached(to_ticks(now.wall_ns, self._pipeline.step_ns) + 1, live=True)
+        steps = [it.next_step for it in self._reading(site).values() if it.next_step is not None]
+        return Reached(min(steps), live=True) if steps else None
+
     def is_live(self, site: str) -> bool:
         """Whether a site's ticks go on by the clock."""
         devices = (self._devices.get((site, name)) for name in self._readers)
@@ -174,7 +228,7 @@ class NodeSet:
 
     def retire(self, site: str, tick: int) -> bool:
         """Stop a site's devices if they have all passed `tick`, and say whether they had."""
-        keys = [(site, name) for name in self._readers if (site, name) in self._devices]
+        keys = [(site, name) for name in self._reading(site)]
         if not all(self._devices[key].has_passed(tick) for key in keys):
             return False
         for key in keys:
@@ -188,6 +242,8 @@ class NodeSet:
     def close_due(self, now: Now) -> Closed:
         """Return the ticks that readings or the clock have closed."""
         closed: Closed = [(device, [Ticks(then="retires")]) for device in self._retiring]
+        while self._closing:
+            closed.append(self._finish(*self._closing.pop(), now))
         sweep = now.monotonic_ns >= self._sweep_ns
         heard, self._heard, self._retiring = self._heard, {}, []
         for site, name in self._devices if sweep else heard:
@@ -241,6 +297,14 @@ class NodeSet:
             payloads = [with_generation(self.generation, payload) for payload in payloads]
         return Frames(site, name, self.parent(name), payloads)
 
+    def can_read(self, frames: Frames, payload: bytes) -> bool:
+        """Whether one of a child's frames was made with this bundle."""
+        generation, bare = generation_of(payload)
+        gateway = self.gateways.get(str(frames.to))
+        if generation != self.generation or not gateway or frames.node not in gateway.slots:
+            return False
+        return is_sealed(bare, self.bundle.node(frames.node).frames.seed)
+
     def unpack(self, frames: Frames) -> Sequence[Run | BadData]:
         """Decode a child's frames for its gateway."""
         _, child, name, payloads = frames
@@ -259,13 +323,14 @@ class NodeSet:
     def save(self) -> None:
         """Write the state, inside the caller's transaction. Call `saved` once that commits."""
         for site, name in self._changed if self._store.path else ():
-            self._store.put(self._key(site, name), self._devices[site, name].state())
+            state = None if (site, name) in self._dismissed else self._devices[site, name].state()
+            self._store.put(self._key(site, name), state)
         for gateway in self.gateways.values():
             gateway.join_store.apply(gateway.join.changes())
         for answerer in self._answerers.values():
             answerer.save()
         if self.gateways:
-            self._store.put(f"clock/{self.generation}", self._clock_s)
+            self._store.put(f"clock/{self.label}", self._clock_s)
 
     def saved(self) -> None:
         """Let go of what is now on disk, and bring the counters up to date."""
@@ -288,8 +353,12 @@ class NodeSet:
         for answerer in self._answerers.values():
             answerer.saved()
 
+    def _reading(self, site: str) -> dict[str, Device]:
+        keys = ((site, name) for name in self._readers if (site, name) not in self._dismissed)
+        return {key[1]: self._devices[key] for key in keys if key in self._devices}
+
     def _scope(self, name: str) -> str:
-        return f"{self.generation}/{self.nodes[name].scope}"
+        return f"{self.label}/{self.nodes[name].scope}"
 
     def _key(self, site: str, name: str) -> str:
         return f"device/{self._scope(name)}/{site}"

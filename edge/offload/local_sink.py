@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from os import PathLike
 from queue import SimpleQueue
 from typing import IO, Any, TypeAlias
@@ -45,7 +45,8 @@ def open_sink(target: SinkLike, prefix: str) -> Iterator[Sink | None]:
             if (size := os.fstat(file.fileno()).st_size) and os.pread(
                 file.fileno(), 1, size - 1
             ) != b"\n":
-                file.write(b"\n")
+                with suppress(OSError):  # On a full disk the answers fail too, and say so.
+                    file.write(b"\n")
             with _writing(file) as write:
                 yield write
 
@@ -63,7 +64,7 @@ def _writing(file: IO[bytes]) -> Iterator[Sink]:
                 while text:
                     text = text[os.write(file.fileno(), text) :]
             except OSError as error:
-                failures.append(error)
+                failures.append(OSError(f"{error.strerror}. Check where --answers leads"))
 
     def write(line: Line) -> None:
         if waiting.qsize() >= _MAX_UNSENT:

@@ -132,7 +132,7 @@ class PendingAnswers:
             if self._sink:
                 self._sink(line)
         except Exception as error:  # Whatever is wrong with the sink, frames must go on.
-            self._counters.set_aside("answer", "local sink", f"{error}. The cloud still gets it")
+            self._counters.lose("answer", "local sink", f"{error}. The cloud still gets it")
 
 
 def open_pending_answers(

@@ -22,7 +22,9 @@ def hear(
             raise item
         readings = parser.parse(item)
     except BadData as error:
-        counters.set_aside(error.cause, source, str(error))
+        # A message that found the queue full may well have been sound.
+        count = counters.lose if error.cause == "queue full" else counters.set_aside
+        count(error.cause, source, str(error))
         readings = []
     while parser.set_aside:
         cause, count = parser.set_aside.popitem()

@@ -123,7 +123,8 @@ class Recorder:
         except OSError as error:
             # Whatever followed a torn member could not be read, so the next goes in a new file.
             self._end_file()
-            self._counters.set_aside("not recorded", str(self._folder), str(error.strerror), rows)
+            detail = f"{error.strerror}. Free some space, or give --record another disk"
+            self._counters.lose("not recorded", str(self._folder), detail, rows)
         else:
             self._counters.counts["readings_recorded"] += rows
         self._counters.levels["recorded_bytes"] = self._size

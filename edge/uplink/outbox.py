@@ -37,12 +37,13 @@ class Outbox:
         self._store = store
         self._counters = counters
         self.limit_bytes = limit_bytes
-        self.frames, self._newest, self.size = self._db.execute(
-            "SELECT count(*), coalesce(max(id), 0), "
-            f"coalesce(sum(2 * length(topic) + length(payload) + {_ROW_BYTES}), 0) FROM frames"
-        ).fetchone()
-        by_topic = self._db.execute("SELECT topic, count(*) FROM frames GROUP BY topic")
-        self._waiting = Counter(dict(by_topic))
+        with store.explaining:
+            self.frames, self._newest, self.size = self._db.execute(
+                "SELECT count(*), coalesce(max(id), 0), "
+                f"coalesce(sum(2 * length(topic) + length(payload) + {_ROW_BYTES}), 0) FROM frames"
+            ).fetchone()
+            by_topic = self._db.execute("SELECT topic, count(*) FROM frames GROUP BY topic")
+            self._waiting = Counter(dict(by_topic))
         self._grown: dict[str, None] = {}
         self._unsaved: dict[int, Frame] = {}
         self._unsaved_of: dict[str, dict[int, Frame]] = {}

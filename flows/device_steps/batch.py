@@ -51,6 +51,8 @@ class Batch:
     devices: list[DeviceWork] = field(default_factory=list)
     received: list[tuple[NodeSet, Frames]] = field(default_factory=list)
     """Frames that `merge` must take: those of children elsewhere, and the devices' notices."""
+    owes_receipts: bool = False
+    """Children wait to hear that their frames are safe."""
     merged: list[Merged] = field(default_factory=list)
     internal: list[Frames] = field(default_factory=list)
     """Frames that went from one node of this process to another."""

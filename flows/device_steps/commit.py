@@ -63,12 +63,12 @@ class Commit:
             self._unsaved_readings += 0 if self._can_resume else self._readings - before
             self._counters.has_unsaved = self._unsaved_readings > 0
         self._is_drained = batch.drained
-        self._owes_receipts |= bool(batch.received)
+        self._owes_receipts |= batch.owes_receipts
         since_s = now_s - self._saved_s
         if now_s >= self._retry_s and (
             outbox.has_unsaved
             or self._owes_receipts
-            or self._generations.has_unsaved_rollout
+            or self._generations.must_save
             or (batch.ended and not batch.drained and not self._generations.has_outside_children)
             or (since_s >= self._pipeline.max_delay_ns / 2e9 and self._generations.changed)
             or (since_s >= _TIDY_EVERY_S and outbox.has_removed)
@@ -79,14 +79,18 @@ class Commit:
             else:
                 self._retry_s = now_s + _RETRY_SAVE_S
 
-    def close(self) -> None:
-        """Save for the last time, or else count what that loses."""
-        if not self.save():
-            self.abandon("the disk took no more before the stop. Free some space")
+    def __enter__(self) -> None:
+        pass
 
-    def abandon(self, why: str) -> None:
-        """Count the readings that go with the process. Some may have been sent all the same."""
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """Save for the last time, or else count the readings that go with the process.
+
+        After an error a batch may be half done, and must not be saved.
+        """
+        if error is None and self.save():
+            return
         if self._unsaved_readings and (self._outbox.has_unsaved or not self._is_drained):
+            why = str(error or "the disk took no more before the stop. Free some space")
             self._counters.lose("unsaved", str(self._store.path), why, self._unsaved_readings)
 
     def save(self) -> bool:

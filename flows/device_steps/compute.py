@@ -11,6 +11,7 @@ from thinwire.runtime.counters import Counters
 
 def parse(generations: Generations, recorder: Recorder | None, batch: Batch) -> None:
     """Turn items into readings, for each bundle that their site runs."""
+    generations.resume(batch.received)
     if batch.items:
         running = generations.running()
         # Each bundle numbers its categories in its own way, so each parses for itself.
@@ -32,7 +33,7 @@ def _parse_for(
     for item in batch.items:
         if isinstance(item, Recorded):
             counters.counts["readings"] += len(item.readings.times_ns)
-            generations.note_recorded(item.readings.site, item.until)
+            generations.note_recorded(item, batch.now)
             if generations.runs(item.readings.site, node_set):
                 batch.readings.append((node_set, item))
             if recorder:

@@ -1,6 +1,5 @@
 """What `--source` means: the Bytewax source of a node's readings, and their parser."""
 
-import hashlib
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -26,13 +25,6 @@ ANY_SITE = ("*",)
 """Stands for the sites of a dry run that was given none."""
 
 SourceLike: TypeAlias = str | PathLike[str] | Source[Any] | None
-
-
-def state_name(sites: Sequence[str], nodes: Sequence[str]) -> str:
-    """Return the name of the folder in which a process keeps its state by default."""
-    name = f"edge-{escape(sites[0])[:100]}-{nodes[0]}"
-    whole = repr((sorted(sites), sorted(nodes))).encode()
-    return f"{name}-{hashlib.sha256(whole).hexdigest()[:8]}"
 
 
 @contextmanager

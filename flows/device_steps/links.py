@@ -45,9 +45,8 @@ def receive(
     """Take in children's frames, the cloud's replies, and rollouts."""
 
     def accept(frames: Frames) -> list[bytes]:
-        accepted = generations.assign(frames)
-        batch.received += accepted
-        return [payload for _, some in accepted for payload in some.payloads]
+        batch.owes_receipts = True
+        return generations.assign(frames, batch.received)
 
     if links.children:
         links.children.pass_to(accept)
@@ -112,7 +111,13 @@ def connect(
     top = str(pipeline.offload.node)
     if learns := pipeline.offload.is_learnt and top in nodes:
         also = [*also, *(Topics(pipeline.name).replies(site, top) for site in sites)]
-    links = outbound_links(pipeline, sites, nodes) | outbox.topics()
+    sending = [*sites, *generations.sites_left]
+    links = outbound_links(pipeline, sending, nodes) | outbox.topics()
+    inbound = inbound_links(pipeline, sites, nodes)
+    for former in generations.formers:
+        links |= outbound_links(former.bundle.pipeline, sending, former.nodes)
+        # A child that has since been given another parent may hold frames for this one.
+        inbound |= inbound_links(former.bundle.pipeline, sites, former.nodes.keys() & set(nodes))
     uplink = Uplink(
         above,
         links,
@@ -127,7 +132,7 @@ def connect(
     )
     stack.callback(uplink.close)
     children, relays = None, []
-    if inbound := inbound_links(pipeline, sites, nodes):
+    if inbound:
         children = stack.enter_context(closing(Children(below, inbound, pipeline, counters)))
         if trust and below.url != above.url:
             down, up = relayed_topics(pipeline, sites, nodes)
