@@ -24,9 +24,9 @@ from thinwire.flows.device_steps.batch import Batch, Step
 from thinwire.flows.device_steps.commit import Commit
 from thinwire.flows.device_steps.compute import close_ticks, compute_features, encode, parse
 from thinwire.flows.device_steps.inputs import LOCAL_PREFIX, open_input
-from thinwire.flows.device_steps.state_folder import Served, login_of, open_state, state_name
 from thinwire.flows.device_steps.links import Links, connect, receive, send, take_last_receipts
 from thinwire.flows.device_steps.merge import merge, pack
+from thinwire.flows.device_steps.state_folder import Served, login_of, open_state, state_name
 from thinwire.runtime.counters import Counters
 from thinwire.runtime.lifecycle import read_clocks, run_flow
 from thinwire.runtime.monitor import monitor
@@ -34,7 +34,6 @@ from thinwire.runtime.retention import DEFAULT_OUTBOX_BYTES
 from thinwire.runtime.sinks import CallSink
 from thinwire.runtime.store import DamagedState, Store
 from thinwire.transport.mqtt.connection import MqttBroker
-
 
 
 def frame_steps(generations: Generations, recorder: Recorder | None = None) -> dict[str, Step]:
@@ -85,8 +84,9 @@ def _close_out(generations: Generations, commit: Commit) -> None:
     batch = Batch(read_clocks())
     while not batch.drained:
         batch = Batch(read_clocks(), ended=True)
-        for step in (*frame_steps(generations).values(), commit):
+        for step in frame_steps(generations).values():
             step(batch)
+        commit(batch)
         if not commit.save():
             return
 
@@ -130,7 +130,9 @@ def run_edge(
         recorder = None
         if record is not None:
             name, limit_bytes = state_name(sites, nodes), int(record_mb * 1e6)
-            recorder = job.enter_context(closing(Recorder(Path(record), name, limit_bytes, counters)))
+            recorder = job.enter_context(
+                closing(Recorder(Path(record), name, limit_bytes, counters))
+            )
 
         def close_out(store: Store, outbox: Outbox) -> None:
             over = Generations(bundle, (), nodes, store, counters, make_parser, read_clocks())
@@ -153,7 +155,11 @@ def run_edge(
                 return stop.is_set() or (batch.drained and not is_waiting)
 
             arrivals = ArrivalSource(
-                readings, commit.positions, is_last, has_room=commit.has_room, has_mail=links.has_mail
+                readings,
+                commit.positions,
+                is_last,
+                has_room=commit.has_room,
+                has_mail=links.has_mail,
             )
             steps = device_steps(generations, commit, links, recorder, pending)
             batches = device_flow(Dataflow("device"), arrivals, steps)

@@ -99,7 +99,9 @@ class Store:
         try:
             if path:
                 path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-            self.db = sqlite3.connect(path or "", wait_s, isolation_level=None, check_same_thread=False)
+            self.db = sqlite3.connect(
+                path or "", wait_s, isolation_level=None, check_same_thread=False
+            )
         except (sqlite3.Error, OSError) as error:
             raise _unusable(path, error) from error
         try:

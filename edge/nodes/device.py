@@ -93,8 +93,10 @@ class Device:
         self._lasting = [i for i, it in enumerate(part.channels) if it.hold_ticks >= UNTIL_CHANGE]
         self._last: dict[int, float | None] = {}
         """The latest value of each channel that holds until it changes."""
-        self._begins: int | None = None
+        self.begins: int | None = None
         """Ticks before this lack readings from before the device began, and are not sent."""
+        self.ends: int | None = None
+        """Ticks from this one on are left to the device of a later bundle."""
         self._eras: Sequence[Span] = ()
         self._era = 0
         """That of the ticks which the framer holds."""
@@ -149,12 +151,21 @@ class Device:
             for it in part.channels
         )
         reach = filters + max(feature.reach_ticks for feature in part.features)
-        self._begins = -(-(read_to + reach) // self._pipeline.features.hop_ticks)
-        return self._begins
+        self.begins = -(-(read_to + reach) // self._pipeline.features.hop_ticks)
+        return self.begins
 
     @property
     def is_live(self) -> bool:
         return self._order.keeps_wall_time()
+
+    @property
+    def next_step(self) -> int | None:
+        """The first step that has had no live reading. None before any."""
+        return self._order.next_tick
+
+    def is_past(self, step: int) -> bool:
+        """Whether the readings of `step` have surely been closed."""
+        return step <= (self._extractor.settled - 1) * self._pipeline.features.hop_ticks
 
     def has_passed(self, tick: int) -> bool:
         """Whether every tick before `tick` has been framed."""
@@ -224,7 +235,7 @@ class Device:
             "intake": self._order.state(),
             "extractor": self._extractor.state(),
             "framer": self._framer.state(),
-            "succession": (self._last.copy(), self._begins),
+            "succession": (self._last.copy(), self.begins),
             "eras": (self._era, [it[:] for it in self._eras]),
             "unheard": sorted(self._unheard),
             "live": self._news_since_ns is not None,
@@ -234,7 +245,7 @@ class Device:
         self._order.restore(state["intake"], now)
         self._extractor.restore(state["extractor"])
         self._framer.restore(state["framer"])
-        self._last, self._begins = state["succession"]
+        self._last, self.begins = state["succession"]
         self._era, eras = state.get("eras", (0, ()))
         self._eras = [Span(*it) for it in eras]
         self._unheard = set(state["unheard"])
@@ -311,9 +322,11 @@ class Device:
         return framed_runs
 
     def _encode(self, rows: Rows) -> list[FramedRun]:
-        if self._begins is not None:
-            rows = rows.take(rows.ticks >= self._begins)
-            self._begins = None if len(rows.ticks) else self._begins
+        if self.begins is not None:
+            rows = rows.take(rows.ticks >= self.begins)
+            self.begins = None if len(rows.ticks) else self.begins
+        if self.ends is not None:
+            rows = rows.take(rows.ticks < self.ends)
         if not len(rows.ticks):
             return []
         if self._answerer:

@@ -23,8 +23,8 @@ def hear(
         readings = parser.parse(item)
     except BadData as error:
         # A message that found the queue full may well have been sound.
-        count = counters.lose if error.cause == "queue full" else counters.set_aside
-        count(error.cause, source, str(error))
+        note = counters.lose if error.cause == "queue full" else counters.set_aside
+        note(error.cause, source, str(error))
         readings = []
     while parser.set_aside:
         cause, count = parser.set_aside.popitem()

@@ -14,11 +14,12 @@ from bytewax.testing import TestingSource
 from tests import sensors
 from tests.fleet import Feed, Process, Running
 from tests.waiting import wait_until
-from thinwire.flows.device_steps import state_folder
 from thinwire.flows.device import run_edge
+from thinwire.flows.device_steps import state_folder
 from thinwire.operators.frames.format import frame_id
 from thinwire.runtime.store import DamagedState, Store, open_mended
 from thinwire.transport.mqtt.connection import MqttBroker, MqttConnection
+from thinwire.transport.notices import is_notice
 from thinwire.transport.topics import RECEIPTS, Topics, sender_of
 
 ROWS = sensors.rows(sites=3, ticks=200)
@@ -42,10 +43,11 @@ class FarEnd:
     def _take(self, topic, payload, retained):
         self.heard += 1
         if self.confirms:
-            site, node = sender_of(topic)
-            (run,) = self.bundle.node(node).frames.unpack([payload])
-            ticks = range(run.start - FIRST, run.stop - FIRST)
-            self.ticks.setdefault((site, node), set()).update(ticks)
+            if not is_notice(payload):
+                site, node = sender_of(topic)
+                (run,) = self.bundle.node(node).frames.unpack([payload])
+                ticks = range(run.start - FIRST, run.stop - FIRST)
+                self.ticks.setdefault((site, node), set()).update(ticks)
             receipt = struct.pack("<BI", 1, self.unix_s) + frame_id(payload)
             self._link.publish(topic + RECEIPTS, receipt)
 
@@ -151,7 +153,9 @@ def test_damage_that_shows_while_a_device_runs_is_mended_too(far, monkeypatch):
 
     monkeypatch.setattr(Store, "put", failing)
     monkeypatch.setattr(
-        state_folder, "open_mended", lambda *it, **how: opened.append(how) or open_mended(*it, **how)
+        state_folder,
+        "open_mended",
+        lambda *it, **how: opened.append(how) or open_mended(*it, **how),
     )
     summary = far.finish(TestingSource(sensors.messages(ONE, "a"), 50))
     assert opened == [{"is_damaged": False}, {"is_damaged": True}]

@@ -42,7 +42,10 @@ def run(path, bundle, nodes, rows=range(0), *, live=True, sites=(SITE,), receive
     """Start a process, give it some rows and frames, stop it, and return what left it."""
     with closing(Store(path)) as store:
         store.db.execute("PRAGMA synchronous = OFF")
-        process, sent = Nodes(bundle, sites, nodes, store, Now(0, 1), last.pop("counters", None)), []
+        process, sent = (
+            Nodes(bundle, sites, nodes, store, Now(0, 1), last.pop("counters", None)),
+            [],
+        )
         for at in range(rows.start, rows.stop, 7):
             some = ROWS[at : min(at + 7, rows.stop)]
             if live:
@@ -147,7 +150,9 @@ def test_state_with_no_stored_bundle_goes_on_or_is_counted_as_lost(tmp_path):
             store.put("runs", None)
             store.put("shares/0", None)
         unsent = 2 * (89 - max(partials(sent, windowed(5), "a")))
-        sent += run(path, windowed(length), ["a"], range(90, 140), counters=(counters := Counters()))
+        sent += run(
+            path, windowed(length), ["a"], range(90, 140), counters=(counters := Counters())
+        )
         assert counters.lost == ({"other bundle": unsent} if name == "other" else {})
         assert max(partials(sent, windowed(5), "b")) == 89 or name == "other"
         run(path, windowed(length), ["a"], counters=(counters := Counters()))
