@@ -19,7 +19,7 @@ from thinwire.operators.errors import BadData, UserError
 from thinwire.operators.join.lacking import stack_lacking
 from thinwire.operators.join.revisions import account, revision
 from thinwire.operators.models.interfaces import MADE_AT, Place
-from thinwire.operators.models.output import Label
+from thinwire.operators.models.output import Output
 from thinwire.operators.offload.policy import Signals
 from thinwire.runtime.counters import Counters
 from thinwire.runtime.store import Store
@@ -32,7 +32,7 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 class _Awaited(NamedTuple):
     asked_s: float
     due_s: float
-    classes: tuple[Label, ...]
+    output: Output
     line: Line
     """The node's own answer."""
 
@@ -83,7 +83,7 @@ class PendingAnswers:
         ):
             if offloaded:
                 key = (line["site"], bundle.id, tick, line["revision"])
-                self._awaited[key] = _Awaited(now_s, due_s, _classes(bundle) or (), line)
+                self._awaited[key] = _Awaited(now_s, due_s, _output(bundle), line)
             else:
                 self._hand_over(line)
 
@@ -95,14 +95,15 @@ class PendingAnswers:
             if (awaited := self._awaited.get(key)) is None:
                 self._counters.counts["replies_not_awaited"] += 1
                 return
-            if not reply.choice < len(awaited.classes) == len(reply.chances):
-                raise BadData("reply", f"expected {len(awaited.classes)} classes")
+            classes = len(awaited.output.classes or ())
+            if not reply.choice < classes == len(reply.chances):
+                raise BadData("reply", f"expected {classes} classes")
         except BadData as error:
             self._counters.set_aside(error.cause, topic, str(error))
             return
         del self._awaited[key]
         self._link.note_round_trip(time.monotonic() - awaited.asked_s)
-        fields = _answer(awaited.classes, reply.choice, reply.chances)
+        fields = _answer(awaited.output, reply.choice, reply.chances)
         self._hand_over(awaited.line | fields | {"made_at": MADE_AT[Place.CLOUD]})
 
     def advance(self, now_s: float) -> None:
@@ -160,21 +161,21 @@ def open_pending_answers(
     return PendingAnswers(pipeline, sink, hook, store, counters) if answers else None
 
 
-def _classes(bundle: Bundle) -> tuple[Label, ...] | None:
+def _output(bundle: Bundle) -> Output:
     exits = bundle.answering and bundle.answering.exits
-    return (exits.output if exits else bundle.cloud.output).classes
+    return exits.output if exits else bundle.cloud.output
 
 
-def _answer(classes: tuple[Label, ...] | None, prediction: Any, chances: Any) -> Line:
-    fields: Line = {"prediction": prediction if classes is None else classes[prediction]}
-    if classes is not None and chances is not None:
-        fields |= {f"p_{label}": chance for label, chance in zip(classes, chances, strict=True)}
+def _answer(output: Output, prediction: Any, figures: Any) -> Line:
+    fields: Line = {"prediction": output.classes[prediction] if output.classes else prediction}
+    if figures is not None:
+        fields |= zip(output.figure_names, figures, strict=True)
     return fields
 
 
 def _lines(answered: Answered) -> Iterator[Line]:
     bundle, generation, joined, _, outcome, _ = answered
-    pipeline, classes, chances = bundle.pipeline, _classes(bundle), outcome.probabilities
+    pipeline, output, figures = bundle.pipeline, _output(bundle), outcome.figures
     places = np.full(len(answered.ticks), Place.NODE) if outcome.places is None else outcome.places
     ticks = ((it, tick) for it in joined for tick in range(it.start, it.stop))
     lacking = stack_lacking(joined, bundle.channel_counts)
@@ -186,7 +187,7 @@ def _lines(answered: Answered) -> Iterator[Line]:
             "site": stretch.site,
             "time": _EPOCH + timedelta(microseconds=time_us),
             **_answer(
-                classes, outcome.prediction[row], None if chances is None else chances[:, row]
+                output, outcome.prediction[row], None if figures is None else figures[:, row]
             ),
             "missing": [*missing],
             "assumed": [*assumed],

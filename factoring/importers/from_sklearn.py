@@ -1,6 +1,7 @@
 """Reads scikit-learn's tree and linear models, alone or at the end of a Pipeline."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -125,6 +126,8 @@ def read_estimator(model: Any, sparse: bool = False) -> Estimator:
         raise untrained(model)
     if getattr(model, "n_outputs_", 1) > 1:
         raise several_targets()
+    if isinstance(model, ensemble.IsolationForest | linear_model.SGDOneClassSVM):
+        return _detector(model)
     core: Forest | Linear
     link: Link
     if isinstance(model, _TREES + _FORESTS):
@@ -155,6 +158,28 @@ def read_estimator(model: Any, sparse: bool = False) -> Estimator:
         scores or getattr(model, "decision_function", model.predict),
         model.predict,
         model.predict_proba if output.has_probabilities else None,
+    )
+
+
+def _detector(model: Any) -> Estimator:
+    """Read a detector. Its score is the negative of `score_samples`, so it rises for outliers."""
+    name, threshold = f"scikit-learn {type(model).__name__}", -float(np.ravel(model.offset_)[0])
+
+    def strangeness(rows: Any) -> Any:
+        return -model.score_samples(rows)
+
+    def is_outlier(rows: Any) -> Any:
+        return model.predict(rows) < 0
+
+    if not isinstance(model, ensemble.IsolationForest):
+        core = Linear(-np.atleast_2d(model.coef_).astype(np.float64), np.zeros(1))
+        return Estimator(name, core, Output.detector(threshold), strangeness, is_outlier)
+    return Estimator(
+        f"{name}, {len(model.estimators_):,} trees",
+        _isolating(model),
+        Output.detector(threshold, "exp", float(np.log(2))),
+        lambda rows: np.log2(strangeness(rows)),
+        is_outlier,
     )
 
 
@@ -215,6 +240,21 @@ def _averaged(model: Any) -> Forest:
     trees = [_tree(member) for member in getattr(model, "estimators_", [model])]
     base = np.zeros(trees[0].values.shape[1])
     return Forest(trees, model.n_features_in_, lambda: base, Rules(float32=True), len(trees))
+
+
+def _isolating(model: Any) -> Forest:
+    """The score is 2 to the power of minus a row's mean depth, as a share of the usual depth."""
+    trees = []
+    for member, columns in zip(model.estimators_, model.estimators_features_, strict=True):
+        nodes, plain = member.tree_, _tree(member)
+        depths = nodes.compute_node_depths() + internals.usual_depth(nodes.n_node_samples) - 1.0
+        # Trees that take every column take them in order, whatever was drawn for them.
+        drawn = (
+            plain.column if len(columns) == model.n_features_in_ else columns[plain.column.clip(0)]
+        )
+        trees.append(replace(plain, column=drawn, values=-depths[:, None]))
+    usual = len(trees) * float(internals.usual_depth([model.max_samples_])[0])
+    return Forest(trees, model.n_features_in_, lambda: np.zeros(1), Rules(float32=True), usual)
 
 
 def _boosted(model: Any) -> Forest:

@@ -49,6 +49,13 @@ def boosting_base(model: Any) -> Any:
     return model._raw_predict_init(np.zeros((1, model.n_features_in_), np.float32))
 
 
+def usual_depth(sizes: Any) -> Any:
+    """How deep an isolation tree of so many rows is on average."""
+    from sklearn.ensemble._iforest import _average_path_length
+
+    return _average_path_length(sizes)
+
+
 def histogram_base(model: Any) -> Any:
     """The scores from which histogram boosting starts."""
     return model._baseline_prediction

@@ -174,6 +174,6 @@ def _changes(
     if bundle.cloud.output.classes is not None:
         moved = np.minimum(moved, 1)
     changed = moved > 0
-    if one.probabilities is not None and other.probabilities is not None:
-        moved = np.abs(one.probabilities - other.probabilities).max(axis=0)
+    if one.figures is not None and other.figures is not None:
+        moved = np.abs(one.figures - other.figures).max(axis=0)
     return int((changed | (moved > 0)).sum()), float(moved.max())

@@ -135,7 +135,7 @@ class Probe:
         outcome = output.outcome(scores)
         if output.classes is None:
             return outcome.prediction[None].astype(np.float64)
-        return np.asarray(scores if outcome.probabilities is None else outcome.probabilities, float)
+        return np.asarray(scores if outcome.figures is None else outcome.figures, float)
 
 
 def _usual_range(table: FeatureTable, name: str) -> tuple[float, float]:

@@ -20,7 +20,7 @@ def json_lines(predictions: Predictions) -> tuple[memoryview, Ints]:
     """Return the lines, with the fields of `to_table`, and the offsets of their borders."""
     bundle, outcome = predictions.bundle, predictions.outcome
     labels, keys = _names(bundle)
-    numbers = outcome.prediction if bundle.cloud.output.classes is None else outcome.probabilities
+    numbers = outcome.prediction if bundle.cloud.output.classes is None else outcome.figures
     known = zip(predictions.evidence, predictions.revisions.tolist(), strict=True)
     heads = [b',{"site":%b,"time":' % orjson.dumps(site) for site in predictions.sites]
     places = MADE_AT[:1] if outcome.places is None else MADE_AT
@@ -53,8 +53,7 @@ def _names(bundle: Bundle) -> tuple[list[bytes], list[bytes]]:
     if output.classes is None:
         return [b""], [b',"prediction":']
     labels = [b',"prediction":%b' % orjson.dumps(label) for label in output.classes]
-    keys = [b",%b:" % orjson.dumps(f"p_{label}") for label in output.classes]
-    return labels, keys if output.has_probabilities else []
+    return labels, [b",%b:" % orjson.dumps(name) for name in output.figure_names]
 
 
 @lru_cache(maxsize=4096)

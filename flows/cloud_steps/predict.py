@@ -166,11 +166,10 @@ def to_table(predictions: Predictions) -> pl.DataFrame:
         if output.classes is None
         else pl.Series(output.classes).gather(outcome.prediction),
     }
-    if outcome.probabilities is not None:
-        names = [f"p_{label}" for label in output.classes or ()]
-        # A node's own answer travels without its probabilities.
-        for name, chances in zip(names, outcome.probabilities, strict=True):
-            columns[name] = pl.Series(chances, nan_to_null=outcome.places is not None)
+    if outcome.figures is not None:
+        # A node's own answer travels without its figures.
+        for name, figures in zip(output.figure_names, outcome.figures, strict=True):
+            columns[name] = pl.Series(figures, nan_to_null=outcome.places is not None)
     kind = np.array([kinds[evidence] for evidence in predictions.evidence])
     revisions = pl.Series("revision", predictions.revisions[stretch])
     named = pl.Series("bundle", [bundle.id]).new_from_index(0, len(stretch))

@@ -40,7 +40,7 @@ class PredictionReader:
         output = bundle.cloud.output
         self._pipeline = bundle.pipeline
         self._classes = output.classes and {it: i for i, it in enumerate(output.classes)}
-        self._shares = 0 if not output.has_probabilities else len(output.classes or ())
+        self._shares = len(output.figure_names)
         self._ticks: dict[bytes, int] = {}
         self._known: dict[bytes, int] = {}
         self._known_bytes = 0

@@ -135,8 +135,8 @@ class Tape:
 
 
 def rows_of(outcome: Outcome) -> Floats:
-    """Return a row for each tick: the number or the class's index, then any probabilities."""
-    shares = [] if outcome.probabilities is None else [outcome.probabilities.T]
+    """Return a row for each tick: the number or the class's index, then any figures."""
+    shares = [] if outcome.figures is None else [outcome.figures.T]
     return np.ascontiguousarray(np.column_stack([outcome.prediction, *shares]), np.float64)
 
 

@@ -80,3 +80,10 @@ class Outcome:
     """(classes, ticks), if the model gives them."""
     places: Ints | None = None
     """Each tick's `Place`. None where the head made them all."""
+    score: NDArray[np.floating[Any]] | None = None
+    """From a detector, how strange each tick is."""
+
+    @property
+    def figures(self) -> NDArray[np.floating[Any]] | None:
+        """(figures, ticks): what stands beside a label, as `Output.figure_names` names it."""
+        return self.probabilities if self.score is None else self.score[None]

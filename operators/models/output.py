@@ -25,6 +25,9 @@ class Output:
     A regressor predicts its one score through `link`. A classifier's link gives probabilities:
     `identity` where the scores are that already, `shared_sigmoid` for sigmoids scaled to add up
     to one, and `margin` where the model has none. One score for two classes is the second's.
+
+    A detector's first raw score, through `link`, is its `score`, which is higher for stranger
+    readings. It predicts true, an outlier, where that is above `boundary`.
     """
 
     classes: tuple[Label, ...] | None = None
@@ -36,11 +39,24 @@ class Output:
     """A single score above this gives the second of two classes."""
     by_probability: bool = False
     """Choose the class by probability, which rounding can tie where the scores differ."""
+    detects: bool = False
+
+    @classmethod
+    def detector(cls, threshold: float, link: Link = "identity", scale: float = 1.0) -> "Output":
+        """Return the output of an outlier detector. `threshold` is in the units of its `score`."""
+        return cls((False, True), link, scale, threshold, detects=True)
 
     @property
     def has_probabilities(self) -> bool:
         """Whether outcomes carry probabilities."""
-        return self.classes is not None and self.link != "margin"
+        return self.classes is not None and self.link != "margin" and not self.detects
+
+    @property
+    def figure_names(self) -> list[str]:
+        """The columns that follow `prediction`, one for each row of `Outcome.figures`."""
+        if self.detects:
+            return ["score"]
+        return [f"p_{label}" for label in self.classes or () if self.has_probabilities]
 
     def outcome(self, scores: Scores) -> Outcome:
         """Turn (outputs, ticks) scores into predictions. A tick's result depends on it alone."""
@@ -49,6 +65,8 @@ class Output:
             linked = _through(self.link, scores if self.scale == 1 else scores * self.scale)
         if self.classes is None:
             return Outcome(linked[0], None)
+        if self.detects:
+            return Outcome((linked[0] > self.boundary).astype(np.intp), None, score=linked[0])
         binary = len(scores) < len(self.classes)
         if binary:
             linked = np.concatenate([1 - linked, linked])

@@ -145,24 +145,25 @@ class AnswerHead:
     model: Predict
 
     def predict(self, codes: Partials, ticks: Ints) -> Outcome:
-        """Probabilities do not travel, so they are NaN for the node's own answers."""
+        """Figures do not travel, so they are NaN for the node's own answers."""
         layout = self.answering.layout
         words, places = codes[1 : layout.words + 1], codes[layout.words + 1].astype(np.int64)
         if layout.classes:
             answers = words[0].astype(np.intp)
         else:
             answers = np.array(words.T, "<u4", order="C").view(f"<f{4 * layout.words}")[:, 0]
-        shape = (layout.classes, len(places))
-        chances = np.full(shape, np.nan) if self.output.has_probabilities else None
+        figures = np.full((len(self.output.figure_names), len(places)), np.nan)
         if (left := layout.is_offloaded(codes)).any():
             partials = codes[layout.words + 2 :, left].astype(self.silence.dtype)
             if not self.answering.exits:
                 partials = self.silence.repeat(left.sum(), axis=1)
             outcome = self.model(partials, ticks[left])
             answers[left] = outcome.prediction
-            if chances is not None:
-                chances[:, left] = outcome.probabilities
-        return Outcome(answers, chances, places)
+            if outcome.figures is not None:
+                figures[:, left] = outcome.figures
+        if self.output.detects:
+            return Outcome(answers, None, places, figures[0])
+        return Outcome(answers, figures if len(figures) else None, places)
 
 
 class AnswerFormat(FrameFormat):

@@ -6,6 +6,7 @@ from itertools import pairwise
 import numpy as np
 import polars as pl
 import pytest
+from sklearn.ensemble import IsolationForest
 from sklearn.linear_model import LogisticRegression, RidgeClassifier
 
 from tests import sensors
@@ -34,9 +35,12 @@ def classifier(model):
     return split(sensors.simulated_pipeline(), fitted, rows)
 
 
-@pytest.mark.parametrize("model", [None, LogisticRegression(max_iter=500), RidgeClassifier()])
+@pytest.mark.parametrize(
+    "model",
+    [None, LogisticRegression(max_iter=500), RidgeClassifier(), IsolationForest(n_estimators=3)],
+)
 def test_the_lines_hold_what_the_table_does_whatever_the_names(model):
-    bundle = classifier(model) if model else sensors.bundle()
+    bundle = sensors.bundle() if model is None else classifier(model)
     values = {name: sensors.rows()[name].to_numpy()[:30] for name in sensors.channels()}
     joined = [
         Joined(site, start, start + 30, runs)
