@@ -25,6 +25,7 @@ MAX_MEDIAN_TICKS = 1001
 MAX_INTERPOLATE_TICKS = 10_000
 
 _DEFAULT_STATISTICS = ("mean", "std", "min", "max")
+_PERCENTILE = re.compile(r"p(100|\d{1,2}(?:\.\d{1,12})?)")
 _BAND = re.compile(r"band_(\d{1,9}(?:\.\d{1,12})?)_(\d{1,9}(?:\.\d{1,12})?)")
 
 
@@ -191,12 +192,14 @@ def _statistic(
                 f"{1 / (feature.length_ticks * step_s):.4g} Hz up to {0.5 / step_s:.4g} Hz.",
             )
         return replace(feature, kind="band", band_hz=band_hz)
-    plain = [statistic for statistic in STATISTICS if statistic != "band"]
+    if percentile := _PERCENTILE.fullmatch(name):
+        return replace(feature, kind="percentile", percent=float(percentile[1]))
+    plain = [statistic for statistic in STATISTICS if statistic not in ("band", "percentile")]
     if name not in plain:
         raise keys.error(
             key,
-            f"expected {', '.join([*plain, *others])} or a band in Hz such as band_0.5_3; "
-            f'got "{name}".{suggest(name, plain)}',
+            f"expected {', '.join([*plain, *others])}, a percentile such as p95, or a band in Hz "
+            f'such as band_0.5_3; got "{name}".{suggest(name, plain)}',
         )
     return replace(feature, kind=name)
 

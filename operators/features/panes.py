@@ -63,12 +63,17 @@ class Panes:
         extremes[self._gappy] = choose.reduce(self._with_gaps, axis=0)
         return extremes.reshape(self._shape)
 
-    def moments(self) -> tuple[Floats, Floats, Floats]:
-        """The count, the mean (zero for none) and the sum of squared distances from it."""
+    def moments(self, higher: bool = False) -> tuple[Floats, ...]:
+        """The count, the mean (zero for none) and the sum of squared distances from it.
+
+        With `higher`, the sums of their cubes and fourth powers follow.
+        """
         mean = (self.sums[0] + self.sums[1]) / np.maximum(self.count, 1.0)
         distances = self._values - mean.reshape(-1)
         distances[:, self._gappy] = np.where(self._valid, distances[:, self._gappy], 0.0)
-        return self.count, mean, self._total(np.square(distances, out=distances))
+        squares = np.square(distances, out=None if higher else distances)
+        powers = (squares, squares * distances, squares * squares) if higher else (squares,)
+        return self.count, mean, *map(self._total, powers)
 
     def square_sums(self) -> Floats:
         """The sum of squares."""

@@ -38,6 +38,8 @@ class Feature:
     """A calendar feature describes the time this long after the tick."""
     wave: str | None = None
     """Either "sin" or "cos", of a calendar field over its period."""
+    percent: float | None = None
+    """For "percentile", from 0 to 100."""
 
     @property
     def reach_ticks(self) -> int:

@@ -9,6 +9,7 @@ panes and their folds, so n windows of L panes cost O(L + n log L).
 from bisect import bisect_left, insort
 from collections.abc import Callable
 from functools import cached_property
+from math import ceil, floor, nan
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -29,12 +30,7 @@ _SORT_LIMIT = 256
 
 def median_of(windows: Floats) -> Floats:
     """Return the median along the last axis, of the values that are not missing."""
-    ordered = np.sort(windows, axis=-1)
-    count = np.count_nonzero(~np.isnan(ordered), axis=-1, keepdims=True)
-    low = np.take_along_axis(ordered, (count - 1) // 2, axis=-1)[..., 0]
-    high = np.take_along_axis(ordered, count // 2, axis=-1)[..., 0]
-    with np.errstate(invalid="ignore", over="ignore"):
-        return np.where(low == high, low, (low + high) / 2) + 0.0
+    return _midway(*_around(windows, 0.5))
 
 
 class Windows:
@@ -129,11 +125,40 @@ class Windows:
         return np.where(self.count > 0, self._counters(crosses) - entering, np.nan)
 
     @cached_property
+    def peak_to_peak(self) -> Floats:
+        """The greatest value less the least."""
+        return self.max - self.min
+
+    @cached_property
+    def crest_factor(self) -> Floats:
+        """The greatest magnitude over the root of the mean square."""
+        return np.maximum(np.abs(self.min), np.abs(self.max)) / self.rms
+
+    @cached_property
+    def skewness(self) -> Floats:
+        """The sample skewness, corrected for bias. A constant window has none."""
+        n, (squares, cubes, _) = self.count, self._powers
+        skewness = n * np.sqrt(n - 1) / (n - 2) * (cubes / (squares * np.sqrt(squares))) + 0.0
+        return np.where((n > 2) & (self.min < self.max), skewness, np.nan)
+
+    @cached_property
+    def kurtosis(self) -> Floats:
+        """The sample excess kurtosis, corrected for bias. A constant window has none."""
+        n, (squares, _, fourths) = self.count, self._powers
+        excess = (n + 1) * n * (fourths / (squares * squares)) - 3 * (n - 1)
+        kurtosis = excess * (n - 1) / ((n - 2) * (n - 3))
+        return np.where((n > 3) & (self.min < self.max), kurtosis, np.nan)
+
+    @cached_property
     def median(self) -> Floats:
         """The median."""
-        if self._length * len(self._starts) > _SORT_LIMIT * self._series.shape[1]:
-            return np.array([self._sliding_median((row + 0.0).tolist()) for row in self._series])
-        return self._each(lambda windows, _: median_of(windows))
+        return _midway(*self._ranked(0.5))
+
+    def percentile(self, percent: float) -> Floats:
+        """The value at a rank, on a straight line between the two values nearest to it."""
+        low, high = self._ranked(percent / 100)
+        rank = percent / 100 * (self.count - 1)
+        return low + (high - low) * (rank - np.floor(rank)) + 0.0
 
     def band(self, low_hz: float, high_hz: float) -> Floats:
         """The share of the variance at frequencies above `low_hz`, up to `high_hz`."""
@@ -175,6 +200,11 @@ class Windows:
     def _squares(self) -> Floats:
         """The sum of squared distances from the mean."""
         return np.where(self.min == self.max, 0.0, self._fold(self._panes.moments(), _pool)[2])
+
+    @cached_property
+    def _powers(self) -> Terms:
+        """The sums of the second, third and fourth powers of the distances from the mean."""
+        return self._fold(self._panes.moments(higher=True), _pool_higher)[2:]
 
     @cached_property
     def _latest(self) -> Ints:
@@ -236,9 +266,17 @@ class Windows:
         slices = [slice(first, first + size) for first in range(0, len(self._starts), size)]
         return np.concatenate([function(self._gather(self._starts[s]), s) for s in slices], axis=1)
 
-    def _sliding_median(self, series: list[float]) -> list[float]:
+    def _ranked(self, share: float) -> Floats:
+        """The values just below and just above the rank `share` * (count - 1), stacked."""
+        if self._length * len(self._starts) > _SORT_LIMIT * self._series.shape[1]:
+            pairs = np.array([self._sliding((row + 0.0).tolist(), share) for row in self._series])
+        else:
+            pairs = self._each(lambda windows, _: np.stack(_around(windows, share), axis=-1))
+        return np.moveaxis(pairs, -1, 0)
+
+    def _sliding(self, series: list[float], share: float) -> list[tuple[float, float]]:
         ordered: list[float] = []
-        medians, begin, end = [], 0, 0
+        pairs, begin, end = [], 0, 0
         for start in self._starts.tolist():
             for value in series[end : start + self._length]:
                 if value == value:
@@ -247,14 +285,15 @@ class Windows:
                 if value == value:
                     del ordered[bisect_left(ordered, value)]
             begin, end = start, start + self._length
-            middle = ordered[(len(ordered) - 1) // 2 : len(ordered) // 2 + 1] or [np.nan] * 2
-            medians.append(middle[0] if middle[0] == middle[-1] else (middle[0] + middle[1]) / 2)
-        return medians
+            rank = share * (len(ordered) - 1)
+            pairs.append((ordered[floor(rank)], ordered[ceil(rank)]) if ordered else (nan, nan))
+        return pairs
 
 
 STATISTICS = (
     *("mean", "std", "var", "min", "max", "median", "sum", "count"),
     *("rms", "slope", "last", "zero_crossings", "band"),
+    *("peak_to_peak", "crest_factor", "skewness", "kurtosis", "percentile"),
 )
 """The attributes of `Windows` that a feature can name."""
 
@@ -263,6 +302,22 @@ def band_bins(low_hz: float, high_hz: float, length: int, step_s: float) -> rang
     """Return the bins of a window's spectrum above `low_hz`, up to and including `high_hz`."""
     low, high = (int(hz * length * step_s + 1e-9) for hz in (low_hz, high_hz))
     return range(low + 1, min(high, length // 2) + 1)
+
+
+def _around(windows: Floats, share: float) -> tuple[Floats, Floats]:
+    """Return the values just below and just above a rank, along the last axis."""
+    ordered = np.sort(windows, axis=-1)
+    rank = share * (np.count_nonzero(~np.isnan(ordered), axis=-1, keepdims=True) - 1)
+    low, high = (
+        np.take_along_axis(ordered, rounded(rank).astype(np.int64), axis=-1)[..., 0]
+        for rounded in (np.floor, np.ceil)
+    )
+    return low, high
+
+
+def _midway(low: Floats, high: Floats) -> Floats:
+    with np.errstate(invalid="ignore", over="ignore"):
+        return np.where(low == high, low, (low + high) / 2) + 0.0
 
 
 def _add(a: Terms, b: Terms, _: int) -> Terms:
@@ -287,3 +342,19 @@ def _pool(a: Terms, b: Terms, _: int) -> Terms:
     squares += a[2]
     squares += b[2]
     return count, mean, squares
+
+
+def _pool_higher(a: Terms, b: Terms, _: int) -> Terms:
+    """As `_pool`, with sums of cubes and fourth powers too. Each side moves to the joint mean."""
+    count, mean, squares = _pool(a[:3], b[:3], 0)
+    return count, mean, squares, *_add(_moved(a, mean), _moved(b, mean), 0)
+
+
+def _moved(terms: Terms, centre: Floats) -> Terms:
+    """Return the sums of cubes and fourth powers of the distances from another centre."""
+    n, mean, squares, cubes, fourths = terms
+    d = mean - centre
+    return (
+        cubes + d * (3 * squares + n * d * d),
+        fourths + d * (4 * cubes + d * (6 * squares + n * d * d)),
+    )

@@ -19,7 +19,7 @@ from thinwire.operators.features.ticks import spans, squeeze
 CHUNK_VALUES = 2**15
 MAX_ROWS_VALUES = 2**20
 
-_SHAPE = attrgetter("kind", "length_ticks", "min_count", "band_hz", "per_window")
+_SHAPE = attrgetter("kind", "length_ticks", "min_count", "band_hz", "percent", "per_window")
 
 
 @dataclass(frozen=True, slots=True)
@@ -273,6 +273,8 @@ def _statistic(windows: Windows, group: _Group) -> Floats:
             return result
     elif like.band_hz:
         result = windows.band(*like.band_hz)[group.rows]
+    elif like.percent is not None:
+        result = windows.percentile(like.percent)[group.rows]
     else:
         result = getattr(windows, like.kind)[group.rows]
     result[(windows.count < like.min_count)[group.rows]] = np.nan

@@ -6,7 +6,9 @@ from dataclasses import replace
 from fractions import Fraction
 
 import numpy as np
+import pandas as pd
 import pytest
+from scipy import stats
 
 from thinwire.operators.blocks import Readings
 from thinwire.operators.features import grid, windows
@@ -92,6 +94,7 @@ def random_case(seed):
                 min_count=pick(1, 1, 2, length) if windowed else 1,
                 position=int(random.integers(length)) if kind == "sample" else 0,
                 band_hz=(0.1, 0.5) if kind == "band" else None,
+                percent=pick(0, 5, 37.5, 100) if kind == "percentile" else None,
                 per_window=kind in ("sample", "max", "band", "slope") and pick(False, True),
                 centre=pick(0.0, 0.0, 2.0),
             )
@@ -153,7 +156,13 @@ def slow_feature(feature, series, tick):
     if feature.kind == "band":
         power = np.abs(np.fft.fft(np.nan_to_num(window - x.mean()))) ** 2
         return power[np.abs(np.fft.fftfreq(length)) > 0.1].sum() / length / len(x)
+    if feature.kind in ("skewness", "kurtosis"):
+        shape, least = (stats.skew, 3) if feature.kind == "skewness" else (stats.kurtosis, 4)
+        return shape(x, bias=False) if len(x) >= least and np.ptp(x) else NAN
     special = {
+        "peak_to_peak": lambda: np.ptp(x),
+        "crest_factor": lambda: np.abs(x).max() / np.sqrt((x**2).mean()) if x.any() else NAN,
+        "percentile": lambda: np.percentile(x, feature.percent),
         "sample": lambda: window[feature.position],
         "std": lambda: x.std(ddof=1),
         "var": lambda: x.var(ddof=1),
@@ -353,11 +362,12 @@ def test_a_reading_for_a_closed_tick_is_counted_and_changes_nothing():
     assert extractor.statistics().late == 1
 
 
-@pytest.mark.parametrize("kind", ["median", "mean", "std", "slope"])
+@pytest.mark.parametrize("kind", ["median", "percentile", "mean", "std", "slope", "kurtosis"])
 def test_long_windows_give_the_same_bits_in_bulk_and_a_tick_at_a_time(kind):
     values = np.random.default_rng(0).normal(1e6, 1, 1500)
     values[::7], values[100] = NAN, np.inf
-    whole, feature = readings(range(1500), values), Feature("f", "x", kind, length_ticks=601)
+    feature = Feature("f", "x", kind, 601, percent=97.5 if kind == "percentile" else None)
+    whole = readings(range(1500), values)
     bulk = first_values(run(Extractor(STEP, 1, [Channel("x")], [feature]), whole))
 
     extractor = Extractor(STEP, 1, [Channel("x")], [feature])
@@ -367,6 +377,20 @@ def test_long_windows_give_the_same_bits_in_bulk_and_a_tick_at_a_time(kind):
         got = first_values(extractor.push(part(whole, slice(tick, tick + 1)), tick + 1))
         assert got.items() <= bulk.items()
         assert bulk[tick] == pytest.approx(slow_feature(feature, series, tick), abs=1e-8)
+
+
+def test_the_shape_of_a_window_is_what_pandas_rolls():
+    values = np.random.default_rng(0).gamma(2, size=300)
+    values[::11] = NAN
+    rolling = pd.Series(values).rolling(20, min_periods=1)
+    shape = Feature("f", "x", length_ticks=20)
+    for feature, expected in (
+        (replace(shape, kind="skewness"), rolling.skew()),
+        (replace(shape, kind="kurtosis"), rolling.kurt()),
+        (replace(shape, kind="percentile", percent=90.0), rolling.quantile(0.9)),
+    ):
+        chunks = run(Extractor(STEP, 1, [Channel("x")], [feature]), readings(range(300), values))
+        np.testing.assert_allclose(joined(chunks, 1)[1][0], expected, rtol=1e-9)
 
 
 def test_a_constant_window_has_its_value_as_mean_and_no_spread():
