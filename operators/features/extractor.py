@@ -40,15 +40,17 @@ class Extractor:
         hop_ticks: int,
         channels: Sequence[Channel],
         features: Sequence[Feature],
+        offset_ticks: int = 0,
     ) -> None:
-        self._hop_ticks = hop_ticks
+        """Hop number n ends with the step `n * hop_ticks + offset_ticks`."""
+        self._hop_ticks, self._offset_ticks = hop_ticks, offset_ticks
         self._grid = Grid(step_ns, channels)
-        self._windower = Windower(step_ns, hop_ticks, channels, features)
+        self._windower = Windower(step_ns, hop_ticks, channels, features, offset_ticks)
 
     @property
     def settled(self) -> int:
         """The tick, in hops, below which no more rows will come. Far below zero at first."""
-        return -(-self._grid.done // self._hop_ticks)
+        return -((self._offset_ticks - self._grid.done) // self._hop_ticks)
 
     def push(self, readings: Readings | None, until: int) -> Iterator[Rows]:
         """Take readings of exactly the device's channels, and yield the rows that are final.

@@ -17,9 +17,11 @@ class Targets:
     A tick is paired with the target one horizon after it. Ticks with no target are left out.
     """
 
-    def __init__(self, step_ns: int, hop_ticks: int, horizon_ns: int, channel: Channel) -> None:
+    def __init__(
+        self, step_ns: int, hop_ticks: int, horizon_ns: int, channel: Channel, offset_ticks: int = 0
+    ) -> None:
         self._hop_ticks = hop_ticks
-        self._ahead_ticks = horizon_ns // step_ns
+        self._ahead_ticks = horizon_ns // step_ns + offset_ticks
         # What was measured is the truth, so no filter touches it.
         measured = replace(channel, median_ticks=1, interpolate_ticks=0)
         self._extractor = Extractor(step_ns, 1, [measured], [Feature(channel.name, channel.name)])

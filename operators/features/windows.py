@@ -1,4 +1,4 @@
-"""Final channel values in, features at each multiple of the hop out."""
+"""Final channel values in, features at the end of each hop out."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -74,9 +74,10 @@ class Windower:
         hop_ticks: int,
         channels: Sequence[Channel],
         features: Sequence[Feature],
+        offset_ticks: int = 0,
     ) -> None:
         self._step_s = step_ns / 1e9
-        self._hop = hop_ticks
+        self._hop, self._offset = hop_ticks, offset_ticks
         self._width = len(features)
         reach = max((feature.reach_ticks for feature in features), default=1)
         # Gaps are cut down to the reach, so it is rounded up to keep every pane in its place.
@@ -141,7 +142,7 @@ class Windower:
         for span in spans(squeeze(hops * self._hop, self._reach), self._chunk_ticks):
             for first in range(span.start, span.stop, self._chunk_rows):
                 chunk = slice(first, min(first + self._chunk_rows, span.stop))
-                ends = hops[chunk] * self._hop
+                ends = hops[chunk] * self._hop + self._offset
                 features = self._compute(*self._dense(ticks, values, ends))
                 present = read[chunk] if read[chunk].all() else read[chunk] | _any_value(features)
                 lacking = self._lacking(ticks, values, has_empty_cells, ends, features)
@@ -179,13 +180,13 @@ class Windower:
     def _ended_hops(self, stretch: Stretch, read: Bools) -> tuple[Ints, Bools]:
         if self._hop == 1:
             return stretch.ticks, read
-        hops, read = _by_hop((stretch.ticks + (self._hop - 1)) // self._hop, read)
+        hops, read = _by_hop((stretch.ticks + (self._hop - 1 - self._offset)) // self._hop, read)
         if self._open:
             hops, read = _by_hop(
                 np.append(self._open[0], hops), np.append(bool(self._open[1]), read)
             )
         self._open = []
-        if len(hops) and hops[-1] * self._hop >= stretch.stop:
+        if len(hops) and hops[-1] * self._hop + self._offset >= stretch.stop:
             self._open = [int(hops[-1]), int(read[-1])]
             return hops[:-1], read[:-1]
         return hops, read

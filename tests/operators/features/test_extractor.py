@@ -302,6 +302,16 @@ def test_windows_of_1600_ms_every_700_ms_each_appear_once_with_half_open_borders
     assert least.tolist() == np.maximum(ends - 15, 100).tolist()
 
 
+@pytest.mark.parametrize("seed", range(300, 320))
+def test_an_offset_gives_the_windows_of_a_recording_that_is_that_much_earlier(seed):
+    channels, features, _, whole = random_case(seed)
+    earlier = replace(whole, times_ns=whole.times_ns - 5 * STEP)
+    shifted, level = (Extractor(STEP, 7, channels, features, offset) for offset in (5, 0))
+    got, expected = (joined(run(*it), len(features)) for it in ((shifted, whole), (level, earlier)))
+    assert [it.tobytes() for it in got] == [it.tobytes() for it in expected]
+    assert shifted.settled == level.settled
+
+
 def test_steady_readings_are_given_out_with_no_delay():
     extractor = plain(Channel("x"))
     assert first_values(extractor.push(readings([7, 8], [1, 2]), 9)) == {7: 1, 8: 2}
