@@ -78,6 +78,8 @@ def _note(row: dict[str, Any]) -> str:
         return f"the site has been quiet for {_span(row['site_quiet_s'])}"
     if waiting := row["site_frames_waiting"]:
         return f"{waiting:,} frames of the site wait: {row['refusal'] or 'see the log of `cloud`'}"
+    if row["conflicts"]:
+        return f"{row['conflicts']:,} frames conflict: do two machines run under this name?"
     if row["refusal"]:
         return f"refused: {row['refusal']}"
     if row["never_arrived"]:

@@ -11,6 +11,7 @@ from thinwire.bundle.bundle import BundleLike, load_bundle
 from thinwire.bundle.keys import parse_duration
 from thinwire.flows.cloud_steps.bundle_log import bundle_log_of
 from thinwire.flows.cloud_steps.catalogue import Catalogue, Checked
+from thinwire.flows.cloud_steps.conflict_watch import ConflictWatch
 from thinwire.flows.cloud_steps.drift_watch import DriftWatch
 from thinwire.flows.cloud_steps.site_watch import quiet_after_s
 from thinwire.flows.cloud_steps.waiting import can_wait, require_credible
@@ -44,6 +45,8 @@ class _Seen:
     never_arrived: list[str] = field(default_factory=list)
     refusal: str | None = None
     waiting: int = 0
+    conflicts: int = 0
+    conflicts_noticed: set[int] = field(default_factory=set)
     version: tuple[int, str] | tuple[None, None] = (None, None)
     """The newest that it has sent frames of."""
 
@@ -57,6 +60,7 @@ class Fleet:
         self._pipeline = catalogue.base.pipeline
         self._sites: dict[str, dict[str, _Seen]] = {}
         self._notes: dict[str, SiteNote] = {}
+        self._conflict_watch = ConflictWatch(catalogue)
         self._drift = DriftWatch(catalogue, Counters(quiet=True), most_stride=1)
 
     def add(self, deliveries: list[Delivery], now_ns: int = 0) -> None:
@@ -71,6 +75,7 @@ class Fleet:
                     else:
                         checked.append(self._catalogue.check(site, name, payload))
                         self._hear_all(checked[-1], arrived_ns or 0)
+                        sender.conflicts += self._conflict_watch.conflicts(checked[-1])
                         sender.refusal = None
                         require_credible(self._catalogue, checked[-1], arrived_ns, now_ns)
                 except BadData as error:
@@ -94,7 +99,7 @@ class Fleet:
                 row = {"site": site, "device": device, "payload_bytes": seen.payload_bytes}
                 row |= dict.fromkeys(("last_seen_s", "lag_s", "clock_offset_s", "missing_share"))
                 row["generation"], row["bundle"] = seen.version
-                row |= of_site
+                row |= of_site | {"conflicts": seen.conflicts}
                 row |= self._drift.figures(site, device)
                 if seen.arrived_ns is not None:
                     row["last_seen_s"] = (now_ns - seen.arrived_ns) / 1e9
@@ -149,7 +154,12 @@ class Fleet:
         # A node speaks only for itself and for those below it.
         device, pipeline = notice.device, self._pipeline
         if device in pipeline.devices and node in (device, *pipeline.ancestors(device)):
-            self._seen(site, notice.device).never_arrived = notice.never_arrived
+            seen = self._seen(site, device)
+            if not notice.conflicts:
+                seen.never_arrived = notice.never_arrived
+            elif notice.number not in seen.conflicts_noticed:
+                seen.conflicts += notice.conflicts
+                seen.conflicts_noticed.add(notice.number)
 
     def _hear(self, seen: _Seen, run: range, evidence: int, arrived_ns: int) -> None:
         seen.arrived_ns = max(seen.arrived_ns or 0, arrived_ns)

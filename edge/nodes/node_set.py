@@ -14,6 +14,7 @@ from thinwire.operators.errors import BadData
 from thinwire.operators.features.channels import Channel, recode
 from thinwire.operators.features.live_order import Now, Row
 from thinwire.operators.features.ticks import to_ticks
+from thinwire.operators.frames.format import FrameFormat
 from thinwire.operators.frames.framer import FramedRun
 from thinwire.operators.frames.header import generation_of, is_sealed, with_generation
 from thinwire.operators.join.join import FAULTS
@@ -262,7 +263,7 @@ class NodeSet:
         return [self._finish(*key, now) for key in self._devices if key not in self._ended]
 
     def take_notices(self) -> list[Frames]:
-        """Return what the devices have to tell the cloud about their channels."""
+        """Return what the nodes have to tell `status` about channels and conflicts."""
         notices, self._notices = self._notices, []
         return notices
 
@@ -296,6 +297,15 @@ class NodeSet:
         if self.generation:
             payloads = [with_generation(self.generation, payload) for payload in payloads]
         return Frames(site, name, self.parent(name), payloads)
+
+    def format_of(self, name: str, payload: bytes) -> FrameFormat | None:
+        """Return the format of a frame of one of these nodes or their children, if it has it."""
+        for node in self.nodes.values():
+            for sender in (node, *(node.inputs if self._pipeline.relays else ())):
+                is_its = sender.name == name and sender.devices
+                if is_its and is_sealed(generation_of(payload)[1], sender.frames.seed):
+                    return sender.frames
+        return None
 
     def can_read(self, frames: Frames, payload: bytes) -> bool:
         """Whether one of a child's frames was made with this bundle."""
@@ -344,12 +354,15 @@ class NodeSet:
                 self.counters.set_aside(cause, f"{site}/{name}", _WHY[cause], count)
         while self._ended:
             del self._devices[self._ended.pop()]
-        for gateway in self.gateways.values():
+        for name, gateway in self.gateways.items():
             gateway.join.forget()
             while gateway.join.faults:
                 (cause, site, slot), count = gateway.join.faults.popitem()
-                source = f"{site}/{list(gateway.slots)[slot]}"
-                self.counters.set_aside(cause, source, FAULTS[cause], count)
+                child = list(gateway.slots)[slot]
+                self.counters.set_aside(cause, f"{site}/{child}", FAULTS[cause], count)
+                if cause == "conflict":  # Only the first frame goes on, so `status` cannot see it.
+                    notice = write_notice(Notice(child, [], count, round(self._clock_s * 1e6)))
+                    self._notices.append(Frames(site, name, self.parent(name), [notice]))
         for answerer in self._answerers.values():
             answerer.saved()
 

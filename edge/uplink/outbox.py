@@ -111,15 +111,17 @@ class Outbox:
         self.size -= size
         self._waiting[frame.topic] -= 1
 
-    def remove_if(self, topic: str, is_needless: Callable[[bytes], bool]) -> None:
-        """Let go of the frames of a link whose payloads no longer need to be sent."""
-        number = 0
+    def remove_if(self, topic: str, is_needless: Callable[[bytes], bool]) -> set[int]:
+        """Let go of the frames of a link that no longer need to be sent. Return their numbers."""
+        number, gone = 0, set()
         while frames := self.after(topic, number, 1024):
             number = frames[-1].number
             for frame in frames:
                 if is_needless(frame.payload):
                     self.remove(frame)
                     self.on_drop(frame)
+                    gone.add(frame.number)
+        return gone
 
     def after(self, topic: str | None, number: int, count: int) -> list[Frame]:
         """Return the oldest frames of a link, or of any, that are later than `number`."""

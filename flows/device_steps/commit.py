@@ -1,5 +1,6 @@
 """The step that makes a batch safe: frames, state and source position in one transaction."""
 
+from functools import partial
 from typing import Any
 
 from thinwire.edge.offload.pending_answers import PendingAnswers
@@ -7,12 +8,16 @@ from thinwire.edge.readings.recorder import Recorder
 from thinwire.edge.rollout.generations import Generations
 from thinwire.edge.uplink.outbox import Outbox
 from thinwire.flows.device_steps.batch import Batch
+from thinwire.operators.blocks import Evidence, Run
+from thinwire.operators.errors import BadData
+from thinwire.operators.frames.header import generation_of, peek
 from thinwire.runtime.retention import revising_s
 from thinwire.runtime.store import DiskError, Store
 from thinwire.transport.topics import Topics
 
 _RETRY_SAVE_S = 1.0
 _TIDY_EVERY_S = 5.0
+_SILENT = bytes([Evidence.SILENT])
 
 
 class Commit:
@@ -56,6 +61,7 @@ class Commit:
         for frames in batch.frames:
             batch.queued += outbox.add(self._topics.link(*frames[:3]), frames.payloads)
         self._counters.counts["frames"] += len(batch.queued)
+        self._drop_withdrawn(batch)
         self.positions |= batch.positions
         if batch.items:
             self._can_resume = any(it is not None for it in batch.positions.values())
@@ -119,3 +125,25 @@ class Commit:
         self._counters.problem("disk", None)
         self._generations.saved()
         return True
+
+    def _drop_withdrawn(self, batch: Batch) -> None:
+        """Take what devices have withdrawn out of the outbox, before it closes ticks further up."""
+        for node_set, site, name, partials in batch.merged:
+            for run, _ in partials:
+                # A gateway's frames also carry its children's partials, which still count.
+                if run.era and run.evidence == _SILENT and name not in node_set.gateways:
+                    topic = self._topics.link(site, name, node_set.parent(name))
+                    is_withdrawn = partial(_is_withdrawn, node_set.generation, run)
+                    gone = self._outbox.remove_if(topic, is_withdrawn)
+                    batch.queued = [it for it in batch.queued if it.number not in gone]
+
+
+def _is_withdrawn(generation: int, withdrawal: Run, payload: bytes) -> bool:
+    marked, frame = generation_of(payload)
+    try:
+        header = peek(frame)
+    except BadData:
+        return False
+    inside = withdrawal.start <= header.start and header.stop <= withdrawal.stop
+    # An earlier withdrawal goes too, since this one says the same in a later era.
+    return inside and marked == generation and header.era < withdrawal.era

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 from os import PathLike
 from typing import TYPE_CHECKING
 
@@ -16,8 +17,9 @@ from thinwire.edge.uplink.outbox import Outbox
 from thinwire.edge.uplink.sender import Uplink
 from thinwire.flows.device_steps.batch import Batch
 from thinwire.operators.errors import UserError
+from thinwire.operators.frames.budget import recut
 from thinwire.transport.link import Endpoint, Link
-from thinwire.transport.topics import REPLIES, Topics
+from thinwire.transport.topics import REPLIES, Topics, sender_of
 
 if TYPE_CHECKING:
     from thinwire.edge.rollout.updates import Updates
@@ -42,12 +44,15 @@ class Links:
 def receive(
     links: Links, generations: Generations, answers: PendingAnswers | None, batch: Batch
 ) -> None:
-    """Take in children's frames, the cloud's replies, and rollouts."""
+    """Take in the far end's time, children's frames, the cloud's replies, and rollouts."""
 
     def accept(frames: Frames) -> list[bytes]:
         batch.owes_receipts = True
         return generations.assign(frames, batch.received)
 
+    if unix_s := links.uplink.unix_time(batch.now.monotonic_ns / 1e9):
+        for node_set in generations.node_sets:
+            node_set.tell_time(int(unix_s * 1e9), batch.now)
     if links.children:
         links.children.pass_to(accept)
     inbox = links.uplink.inbox
@@ -131,6 +136,7 @@ def connect(
         also=also,
     )
     stack.callback(uplink.close)
+    uplink.cut = partial(_cut, generations)
     children, relays = None, []
     if inbound:
         children = stack.enter_context(closing(Children(below, inbound, pipeline, counters)))
@@ -140,3 +146,12 @@ def connect(
                 relay = stack.enter_context(closing(Relay(source, filters, keepalive_s)))
                 relays.append((relay, target.connection))
     return Links(uplink, children, updates, relays)
+
+
+def _cut(generations: Generations, topic: str, payload: bytes, most_bytes: int) -> list[bytes]:
+    """Cut a frame to fit a link. One whose bundle is no longer at hand stays whole."""
+    _, name = sender_of(topic)
+    for node_set in generations.node_sets:
+        if frames := node_set.format_of(name, payload):
+            return recut(frames, payload, most_bytes)
+    return [payload]
