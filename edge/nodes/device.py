@@ -69,6 +69,8 @@ class Device:
         self.site, self.name = site, node.name
         self._encoder = part.encoder
         self._frames = node.frames
+        own = None if answerer else node.own_silence
+        self._silence = node.frames.silence if own is None else own
         self._answerer = answerer
         self._pipeline = pipeline
         self._names = tuple(channel.name for channel in part.channels)
@@ -292,7 +294,7 @@ class Device:
 
     def _withdrawals(self) -> list[FramedRun]:
         """Say that the device was silent at the ticks that it had sent under a wrong clock."""
-        framed_runs, silence = [], self._frames.silence
+        framed_runs, silence = [], self._silence
         for span in self._order.eras.take_withdrawn():
             start, stop, era, _ = span.in_hops(self._pipeline.features.hop_ticks)
             if start < stop:

@@ -4,10 +4,11 @@ This is the one place where a device judges time. Stamps are compared with the m
 stamp that jumps is held back until later readings show whether it was a bad stamp, which is set
 aside, or a step of the clock, which is followed.
 
-The *true time* is the far end's, once a receipt has told it, and until then the wall clock's. It
-never sets a reading aside. Ticks that run ahead of it are sent in doubt. When stamps step back and
-agree with it, what was sent under the wrong clock is withdrawn, and its ticks may be sent anew.
-After any other step back, ticks that were sent are not sent again.
+The *true time* is the far end's, once a receipt has told it. Until then it is the wall clock's,
+leaving out any step back, since a clock that steps back may as well have gone wrong as been put
+right. It never sets a reading aside. Ticks that run ahead of it are sent in doubt. When stamps step
+back and agree with it, what was sent under the wrong clock is withdrawn, and its ticks may be sent
+anew. After any other step back, ticks that were sent are not sent again.
 
 A tick closes when every channel has moved past it, or `lateness_ns` after its end. Ticks with
 no reading close by the clock only if there are values to hold and stamps agree with the wall
@@ -34,8 +35,6 @@ MAX_WITHDRAWN_PAST_NS = 3600 * 10**9
 """A clock that was a little ahead for months does not take months of predictions with it."""
 _MIN_SETTLING_NS = 2 * 10**9
 _ROWS_COMPARED = 64
-_LOST_DATE_NS = 26 * 3600 * 10**9
-"""With no word from the far end, a step back by more is a clock that has lost the date."""
 _TIME = attrgetter("time_ns")
 
 
@@ -114,7 +113,7 @@ class LiveOrder:
         """The far end's time less the monotonic clock's."""
         self._was_told = False
         self._floor_ns = -(2**63)
-        """The same for the least that the time can be, if the wall clock fell back while off."""
+        """The same for the wall clock, at the highest that it has been."""
         self.set_aside: Counter[str] = Counter()
         self.ahead = 0
         """How many readings have been sent in doubt. The caller may clear it."""
@@ -133,6 +132,7 @@ class LiveOrder:
     def add(self, row: Row, now: Now) -> None:
         """Take a reading that arrived at `now`."""
         time_ns = row.time_ns
+        self._floor_ns = max(self._floor_ns, now.wall_ns - now.monotonic_ns)
         if now.monotonic_ns < self._catching_up_ns:
             fresh = now.wall_ns - time_ns <= self._patience.lateness_ns
             self._catching_up_ns = 0 if fresh else now.monotonic_ns + MIN_TOLERANCE_NS
@@ -150,8 +150,10 @@ class LiveOrder:
             else:
                 self._accept(row, now)
         elif self._takes_over(row, now):
-            self._drop_suspects()
-            self._follow([row], now)
+            if not self._suspects_lead_to(row, now):
+                self._drop_suspects()
+            self._suspects.append(row)
+            self._follow_suspects(now)
         else:
             self._suspect(row, now)
 
@@ -280,6 +282,13 @@ class LiveOrder:
             return True
         is_another = not row.values.keys() <= self._channel_times.keys()
         return is_another and not _races(self._began, self._newest_ns, now)
+
+    def _suspects_lead_to(self, row: Row, now: Now) -> bool:
+        """Whether the suspects came from the same clock as `row`, and were right all along."""
+        if not self._suspects:
+            return False
+        since_ns = row.time_ns - self._suspects[-1].time_ns
+        return 0 <= since_ns <= now.monotonic_ns - self._suspected.monotonic_ns + self._tolerance_ns
 
     def _suspect(self, row: Row, now: Now) -> None:
         time_ns, slack = row.time_ns, self._tolerance_ns
@@ -422,11 +431,8 @@ class LiveOrder:
 
     def _withdraw(self, tick: int, now: Now, doubted: int | None = None) -> None:
         """Stamps are true at `tick`. Withdraw what was sent in doubt, or of ticks yet to come."""
-        step_ns, true_ns = self._patience.step_ns, self._true_ns(now)
-        to_come = to_ticks(true_ns + self._tolerance_ns // 2, step_ns)
-        lost = to_ticks(true_ns + _LOST_DATE_NS, step_ns)
-        if self._told_ns is None and self.eras.has_sent_from(lost):
-            return
+        step_ns = self._patience.step_ns
+        to_come = to_ticks(self._true_ns(now) + self._tolerance_ns // 2, step_ns)
         if doubted is not None:
             self.eras.withdraw(min(tick, max(doubted, tick - MAX_WITHDRAWN_PAST_NS // step_ns)))
         elif self.eras.has_sent_from(to_come):

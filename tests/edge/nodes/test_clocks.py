@@ -127,7 +127,7 @@ def test_a_step_back_from_the_true_time_repeats_no_tick(live, own_clock):
 
 @pytest.mark.parametrize("hold", ["0s", "until_change"])
 def test_a_step_ahead_that_is_put_right_leaves_no_hole_later(live, hold):
-    it = live(hold=hold)
+    it = live(hold=hold, is_told=True)
     it.read(10)
     it.offset = 8 * HOUR
     it.read(10)
@@ -277,18 +277,31 @@ def test_a_clock_may_be_put_right_while_the_device_is_stopped(live):
     assert len({value for _, value in it.finals().values()}) == 1
 
 
-def test_a_machine_that_starts_in_the_past_withdraws_nothing_until_it_is_told(live):
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_wall_clock_that_falls_back_withdraws_nothing_until_the_time_is_told(live, restarts):
     it = live()
     it.offset = 100
     it.read(200)
     it.offset = 0
-    it.restart()
+    if restarts:
+        it.restart()
     it.read(20)
     assert (it.withdrawn, it.counters.by_cause()) == (set(), {"repeated": 20})
     it.is_told = True
     it.wait(1)
     it.read(20)
     assert it.withdrawn == set(range(221, 300))
+
+
+def test_right_stamps_lose_nothing_when_the_wall_clock_catches_up_with_them(live):
+    it = live()
+    it.read(10)
+    it.offset = -START
+    it.restart()
+    it.read(4, stamp_off=START)
+    it.offset = 0
+    it.read(10)
+    assert it.ticks() == list(range(24))
 
 
 def test_a_far_end_with_a_slow_clock_costs_no_reading(live):
