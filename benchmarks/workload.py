@@ -84,8 +84,8 @@ def reference_model() -> "xgboost.Booster":
 
 
 @cache
-def reference_bundle() -> "Bundle":
+def reference_bundle(flash: str | None = None) -> "Bundle":
     """Return the reference model split over the five devices, with tables from training rows."""
     from thinwire.factoring.split import split
 
-    return split(reference_pipeline(), reference_model(), reference_rows()[0])
+    return split(reference_pipeline(), reference_model(), reference_rows()[0], flash=flash)

@@ -32,6 +32,7 @@ KINDS = {
     "Answering": "operators.offload.answers",
     "Channel": "operators.features.channels",
     "Cloud": "bundle.bundle",
+    "Curves": "operators.frames.curves.model",
     "Exits": "operators.offload.policy",
     "Feature": "operators.features.spec",
     "Graph": "operators.models.networks",

@@ -16,6 +16,7 @@ from thinwire.operators.blocks import Bools, Floats, Ints, Partials
 from thinwire.operators.errors import UserError, suggest
 from thinwire.operators.features.channels import Channel
 from thinwire.operators.features.spec import Feature, calendar_values, used_channels
+from thinwire.operators.frames.curves.model import Curves
 from thinwire.operators.frames.format import FrameFormat
 from thinwire.operators.frames.framer import Framer
 from thinwire.operators.frames.tables import Tables
@@ -45,7 +46,7 @@ class Part:
     encoder: Encoder | None = None
     """None where the model needs nothing of this node's own."""
     merger: Merger | None = None
-    tables: Tables | None = None
+    tables: Tables | Curves | None = None
     """Codes the partials that the node sends. None for floats."""
     answering: Answering | None = None
     """On the node that answers for its site, unless the cloud always does."""

@@ -24,6 +24,7 @@ MAX_KEEPALIVE_S = 65_535
 HEARTBEAT_TICKS = 60
 
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
+_SIZE = re.compile(r"(\d{1,12}(?:\.\d+)?) ?(?:([km])i?)?b?", re.IGNORECASE | re.ASCII)
 _NAME_RULE = "expected up to 64 letters, digits, _ or -, starting with a letter or digit"
 
 
@@ -55,6 +56,8 @@ class Pipeline:
     relays: bool
     """Whether gateways pass frames on unmerged, as those of version 0.1.0 do on change."""
     keepalive_ns: int
+    flash_bytes: int | None
+    """The most that a node's thresholds and coding tables may take."""
     recording: RecordingSpec
     features: FeatureSpec
     offload: OffloadSpec
@@ -129,7 +132,15 @@ def load_pipeline(source: PipelineLike, origin: str = "pipeline") -> Pipeline:
     top = Keys(source, origin) if isinstance(source, Mapping) else Keys.read(Path(source))
     top.allow(
         *("name", "step", "max_delay", "wait", "lateness", "max_ahead", "send", "heartbeat"),
-        *("tolerance", "receipts", "keepalive", "recording", "devices", *feature_spec.TOP_KEYS),
+        *(
+            "tolerance",
+            "receipts",
+            "keepalive",
+            "flash",
+            "recording",
+            "devices",
+            *feature_spec.TOP_KEYS,
+        ),
         *offload_spec.TOP_KEYS,
     )
     top.require("name", '"activity"')
@@ -167,6 +178,7 @@ def load_pipeline(source: PipelineLike, origin: str = "pipeline") -> Pipeline:
         tolerance=_parse_tolerance(top),
         relays=heartbeat_ticks > 0,
         keepalive_ns=keepalive_ns,
+        flash_bytes=_parse_flash(top),
         recording=parse_recording(top.table("recording")),
         features=features,
         offload=parse_offload(top, parents, on_change=heartbeat_ticks > 0),
@@ -198,6 +210,14 @@ def _parse_tolerance(top: Keys) -> float | None:
             f"target's units; got {tolerance:g}.",
         )
     return tolerance
+
+
+def _parse_flash(top: Keys) -> int | None:
+    if (size := top.values.get("flash")) is None:
+        return None
+    if not (match := _SIZE.fullmatch(str(size).strip())) or not float(match[1]):
+        raise top.error("flash", f'expected a size such as "8kB" or "1MB", got "{size}".')
+    return int(float(match[1]) * 1024 ** " km".index((match[2] or " ").lower()))
 
 
 def _parse_devices(top: Keys) -> dict[str, DeviceSpec]:

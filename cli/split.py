@@ -31,6 +31,7 @@ from thinwire.cli.reports import describe
     multiple=True,
     help="The categories of a feature that the model knows only by number, in that order.",
 )
+@option("--flash", metavar="SIZE", help="The most for a node's thresholds and tables, such as 8kB.")
 def command(
     pipeline: Path,
     model: Path,
@@ -42,6 +43,7 @@ def command(
     classes: str | None,
     feature_names: str | None,
     categories: tuple[str, ...],
+    flash: str | None,
 ) -> None:
     """Split a trained MODEL over the devices of PIPELINE, and check that it predicts the same.
 
@@ -60,6 +62,7 @@ def command(
         recordings,
         allow_pickle=allow_pickle,
         expect=expect,
+        flash=flash,
         classes=None if classes is None else _labels(classes),
         feature_names=None if feature_names is None else _listed(feature_names),
         categories={

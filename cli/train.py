@@ -36,6 +36,7 @@ _DEAD_SHOWN = 3
 )
 @option("--seed", type=click.IntRange(0, 2**31 - 1), default=0, help="For every random choice.")
 @option("--exits", is_flag=True, help="mlp, conv: add early exits, and learn when to offload.")
+@option("--flash", metavar="SIZE", help="The most for a node's thresholds and tables, such as 8kB.")
 @network_options
 def command(
     pipeline: Path,

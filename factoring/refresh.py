@@ -24,6 +24,7 @@ from thinwire.bundle.bundle import Bundle, BundleLike, load_bundle
 from thinwire.factoring.measure import frame_sample
 from thinwire.factoring.neural.kinds import train_teacher
 from thinwire.factoring.neural.teacher import read_teacher
+from thinwire.factoring.splitting.flash import within_flash
 from thinwire.factoring.table import FeatureTable
 from thinwire.factoring.tolerance.calibration import calibrated
 from thinwire.factoring.tolerance.savings import advised
@@ -93,7 +94,7 @@ def refresh(
         known = settings["teacher"] = retrained or taught
     rows.table = replace(rows.table, pipeline=current.pipeline)
     task = rows.task()
-    refreshed = trainer(kind, current.pipeline)(task, **settings)
+    refreshed = within_flash(trainer(kind, current.pipeline)(task, **settings))
     recorded = frame_sample(rows.table)
     refreshed = advised(calibrated(refreshed, recorded, task.training, task.validation), recorded)
     refreshed.cloud.report["training"] = {"model": kind} | training_report(task, refreshed)

@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 
 from thinwire.bundle.bundle import Bundle
-from thinwire.bundle.pipeline import PipelineLike, load_pipeline
+from thinwire.bundle.pipeline import PipelineLike
 from thinwire.factoring.importers.binding import BoundModel, bind
 from thinwire.factoring.importers.forest import Forest
 from thinwire.factoring.importers.model_files import load_model
 from thinwire.factoring.measure import spread
 from thinwire.factoring.splitting.assemble import assemble
 from thinwire.factoring.splitting.crafted_rows import craft
+from thinwire.factoring.splitting.flash import with_flash, within_flash
 from thinwire.factoring.splitting.linear import LinearTerms
 from thinwire.factoring.splitting.trees import CodedForest
 from thinwire.factoring.splitting.verify import compare
@@ -42,15 +43,16 @@ def split(
     classes: Sequence[Label] | None = None,
     feature_names: Sequence[str] | None = None,
     categories: Mapping[str, Sequence[Label]] | None = None,
+    flash: str | int | None = None,
 ) -> Bundle:
     """Split a model, given in memory or as a path, into a bundle that predicts as it does.
 
     `data` should be the training recordings: coding tables, means and any `tolerance` are learnt
     from it, and the result is checked on it. `expect` is the table that the model was trained on,
-    with its time and site, to be compared with the features that the devices will compute. See
-    `split_table` for the other options.
+    with its time and site, to be compared with the features that the devices will compute. `flash`
+    stands for the key of that name. See `split_table` for the other options.
     """
-    pipeline, origin = load_pipeline(pipeline), None
+    pipeline, origin = with_flash(pipeline, flash), None
     if isinstance(model, str | PathLike):
         origin = str(model)
         with _blaming(origin):
@@ -65,7 +67,7 @@ def split(
         categories=categories,
         origin=origin,
     )
-    return advised(calibrated(bundle, table), table)
+    return advised(calibrated(within_flash(bundle), table), table)
 
 
 def split_table(

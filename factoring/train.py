@@ -9,6 +9,7 @@ from thinwire.bundle.bundle import Bundle
 from thinwire.bundle.pipeline import Pipeline, PipelineLike
 from thinwire.factoring.neural.kinds import prepare_pipeline
 from thinwire.factoring.offload.exits import learning_pipeline, train_exits
+from thinwire.factoring.splitting.flash import with_flash, within_flash
 from thinwire.factoring.table import FeatureTable
 from thinwire.factoring.tolerance.calibration import calibrated_for
 from thinwire.factoring.tolerance.savings import advised
@@ -43,18 +44,20 @@ def train(
     predict: str | None = None,
     seed: int = 0,
     exits: bool = False,
+    flash: str | int | None = None,
     **settings: Any,
 ) -> Bundle:
     """Train a model and split it. Its scores are in `bundle.cloud.report["training"]`.
 
     Rows are held out in blocks of "time" or by "site"; `test` replaces the test part. `predict`
     is "classes" or "number", and by default follows the target. `settings` go to the kind.
-    `exits` stands for `offload = "learnt"`, with which a network gets early exits.
+    `exits` stands for `offload = "learnt"`, with which a network gets early exits, and `flash`
+    for the key of that name.
     """
     holding = {"test": test, "holdout": holdout, "predict": predict, "seed": seed}
-    pipeline = learning_pipeline(pipeline, model, exits)
+    pipeline = learning_pipeline(with_flash(pipeline, flash), model, exits)
     fit, task, recorded = prepare(pipeline, recordings, model, settings, **holding)
-    bundle = advised(calibrated_for(task, fit(task)), recorded)
+    bundle = advised(calibrated_for(task, within_flash(fit(task))), recorded)
     bundle.cloud.report["training"] = {"model": model} | training_report(task, bundle)
     return bundle
 

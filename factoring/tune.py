@@ -30,6 +30,7 @@ from thinwire.bundle.bundle import Bundle
 from thinwire.bundle.pipeline import PipelineLike
 from thinwire.factoring.measure import measure_bytes
 from thinwire.factoring.offload.exits import learning_pipeline
+from thinwire.factoring.splitting.flash import stored_bytes, with_flash
 from thinwire.factoring.train import prepare
 from thinwire.factoring.training.scores import predictions, score, training_report
 from thinwire.factoring.training_task import Task
@@ -55,6 +56,7 @@ def tune(
     predict: str | None = None,
     seed: int = 0,
     exits: bool = False,
+    flash: str | int | None = None,
     progress: Callable[[int, int], None] | None = None,
     **settings: Any,
 ) -> Bundle:
@@ -65,7 +67,7 @@ def tune(
     bytes a prediction. `progress` is called with the models trained and a guess at their total.
     """
     goal = _goal(max_loss, max_bytes)
-    pipeline = learning_pipeline(pipeline, model, exits)
+    pipeline = learning_pipeline(with_flash(pipeline, flash), model, exits)
     holding = {"test": test, "holdout": holdout, "predict": predict, "seed": seed}
     train, task, recorded = prepare(pipeline, recordings, model, settings, **holding)
     counter = count()
@@ -80,7 +82,7 @@ def tune(
     search = Search(task, recorded, _space(model, task, train, untuned), goal, advance)
     best = search.run(untuned)
     if best is None:
-        raise _nothing_fits(goal, min(search.trials, key=lambda trial: trial.payload))
+        raise _nothing_fits(goal, search.trials)
     report = best.bundle.cloud.report
     report["training"] = {"model": model} | training_report(task, best.bundle)
     report["tuning"] = {"max_loss": max_loss, "max_bytes": max_bytes} | _report(
@@ -113,7 +115,14 @@ def _space(model: str, task: Task, train: "partial[Bundle]", untuned: Bundle) ->
     return NetworkSpace(task, train, untuned)
 
 
-def _nothing_fits(goal: Limit, least: Trial) -> UserError:
+def _nothing_fits(goal: Limit, trials: list[Trial]) -> UserError:
+    if met := [it.bundle for it in trials if goal.admits(it)]:
+        needed = min(max(map(stored_bytes, it.parts.values())) for it in met)
+        return UserError(
+            f"flash: of the models within the limit, the smallest needs {needed:,} bytes on one "
+            "node. Allow that much, or loosen the limit."
+        )
+    least = min(trials, key=lambda trial: trial.payload)
     report = least.bundle.cloud.report
     header = report["bytes"]["payload"] - report["bytes"]["body"]
     advice = "Allow more bytes."

@@ -8,6 +8,7 @@ import numpy as np
 from benchmarks import workload
 from benchmarks.verdict import Figure, conclude, cpu_seconds
 from thinwire.bundle.bundle import Node
+from thinwire.factoring.splitting.flash import stored_bytes
 from thinwire.operators.blocks import Evidence, Run
 from thinwire.operators.frames.format import mixed_radix_bytes, peek
 
@@ -66,6 +67,20 @@ def figures() -> Iterator[Figure]:
         )
         for name, seconds in zip(("pack", "unpack"), times, strict=True):
             yield Figure(f"{name}, {way}", seconds / len(frames) * 1e6, "us a frame")
+    yield from _small_model(nodes, runs, predictions)
+
+
+def _small_model(nodes: tuple[Node, ...], runs: list[list[Run]], count: int) -> Iterator[Figure]:
+    """Compare the curves that `--flash` gives with the tables."""
+    small = workload.reference_bundle("8kB").inputs
+    sent = [pack(node, own, workload.FRAME_TICKS) for node, own in zip(small, runs, strict=True)]
+    body = sum(len(frame) - peek(frame).header_bytes for frames in sent for frame in frames)
+    yield Figure("body with --flash 8kB", body / count, "bytes", None, 16.0)
+    for name, node in (("tables", nodes[0]), ("curves", small[0])):
+        frames = pack(node, runs[0], workload.FRAME_TICKS)
+        (seconds,) = cpu_seconds(partial(node.frames.unpack, frames, compiled=True), rounds=5)
+        yield Figure(f"torso's thresholds and {name}", stored_bytes(node.part) / 1024, "kB")
+        yield Figure(f"unpack with {name}", seconds / len(frames) * 1e6, "us a frame")
 
 
 if __name__ == "__main__":

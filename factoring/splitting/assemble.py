@@ -9,10 +9,10 @@ from thinwire.bundle.bundle import Bundle, Cloud, Node, Part
 from thinwire.factoring.measure import measure
 from thinwire.factoring.offload.answering import placed
 from thinwire.factoring.sent_partials import Sent
+from thinwire.factoring.splitting import flash
 from thinwire.factoring.table import FeatureTable
 from thinwire.operators.blocks import Partials
 from thinwire.operators.errors import UserError
-from thinwire.operators.frames.tables import Tables, learn_tables
 from thinwire.operators.models.interfaces import Encoder, Head, Merger
 from thinwire.operators.models.output import Output
 
@@ -57,14 +57,13 @@ def assemble(
     if coded := [node for node in nodes if node.devices and node.alphabets is not None]:
         sent = Sent(untabled, table).by_node
         for node in coded:
-            parts[node.name] = replace(node.part, tables=_learn(node, sent[node.name], table))
+            parts[node.name] = _learn(node, sent[node.name], table)
     report = {"model": description} | measure(Bundle(table.pipeline, parts, cloud), table)
     return placed(Bundle(table.pipeline, parts, replace(cloud, report=report)), table)
 
 
-def _learn(node: Node, partials: Partials, table: FeatureTable) -> Tables:
-    assert node.alphabets is not None
+def _learn(node: Node, partials: Partials, table: FeatureTable) -> Part:
     # A frame leaves out absent devices, so ticks without any teach nothing about what is sent.
     heard = np.logical_or.reduce([table.present[device] for device in node.devices])
     starts = table.starts | ~np.roll(heard, 1)
-    return learn_tables(partials[:, heard], node.alphabets, starts[heard])
+    return flash.coded(node, partials[:, heard], starts[heard], table.pipeline.flash_bytes)

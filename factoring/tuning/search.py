@@ -14,6 +14,7 @@ import numpy as np
 
 from thinwire.bundle.bundle import Bundle
 from thinwire.factoring.measure import measure_bytes
+from thinwire.factoring.splitting.flash import too_large
 from thinwire.factoring.table import FeatureTable
 from thinwire.factoring.training.scores import predictions
 from thinwire.factoring.training_task import Task
@@ -74,9 +75,13 @@ class Limit:
     max_loss: float = inf
     max_bytes: float = inf
 
+    def admits(self, trial: Trial) -> bool:
+        """Whether a trial is within the limit, whatever room it needs on a device."""
+        return trial.loss_bound <= self.max_loss and trial.payload <= self.max_bytes
+
     def rank(self, trial: Trial) -> tuple[float, float]:
-        """Return what to sort trials by, best first. It is infinite beyond the limit."""
-        if trial.loss_bound > self.max_loss or trial.payload > self.max_bytes:
+        """Return what to sort trials by, best first. It is infinite beyond the limit or `flash`."""
+        if not self.admits(trial) or too_large(trial.bundle):
             return inf, inf
         return (trial.payload, trial.loss) if self.max_loss < inf else (trial.loss, trial.payload)
 
@@ -117,7 +122,7 @@ class Search(Generic[S]):
         hopeless = max(first.loss, 0) + max(2 * self.goal.max_loss, 0.01)
         here = first
         while 2 * here.loss - here.loss_bound <= hopeless and len(self.trials) < MAX_TRIALS:
-            if here is not first and here.payload <= self.goal.max_bytes < inf:
+            if here is not first and self.goal.max_bytes < inf and self.goal.rank(here)[0] < inf:
                 break
             # Too fine a step might save nothing, and too coarse a one jumps far below the limit.
             share = _STEP_SHARE

@@ -11,6 +11,7 @@ processor works on several at once. A step's context depends only on earlier tic
 of a tick are fetched into the cache before any is searched.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -38,6 +39,8 @@ ACTIVITY_SCALE = 64
 
 LANES = 32
 """How many frames are decoded side by side."""
+MEMORY = 6
+"""The fewest items of scratch for each column, which is what coding with curves remembers."""
 SPARE_BOUNDS = 32
 """Past the last row, so that a search can read this many at once."""
 WORST_BYTES = 7
@@ -106,7 +109,7 @@ class Scratch(NamedTuple):
 def plain_scratch(width: int, frames: int) -> Scratch:
     """Return room for a batch in plain Python."""
     lanes = min(frames, LANES)
-    return Scratch([Reader() for _ in range(lanes)], [0] * lanes, [0] * lanes * width)
+    return Scratch([Reader() for _ in range(lanes)], [0] * lanes, [0] * max(lanes, MEMORY) * width)
 
 
 def encode(
@@ -117,6 +120,19 @@ def encode(
     `repeats` comes in as what each frame could repeat. `limits` has, for each row of `coded`,
     a tick's size in mixed radix, in 65,536ths of a byte.
     """
+    write_shortest(encode_frame, model, batch, limits, codes, body, room)
+
+
+def write_shortest(
+    write: Callable[..., int],
+    model: Any,
+    batch: Batch,
+    limits: Flat,
+    codes: Flat,
+    body: Flat,
+    room: Scratch,
+) -> None:
+    """As `encode`, for any model that has `alphabets` and a function like `encode_frame`."""
     width, frames = len(model.alphabets), len(batch.masks)
     model, batch, codes, body, motions = bare((model, batch, codes, body, room.items))
     for frame in range(frames):
@@ -132,7 +148,7 @@ def encode(
             if (way == 1 and not repeats) or extra + (least if way >= 2 else 0) >= best:
                 continue
             trial = at + size
-            end = encode_frame(
+            end = write(
                 model,
                 width,
                 batch.coded,
@@ -233,8 +249,11 @@ def encode_frame(
                 choices = min(1 << bits, choices - (digit << bits))
         if columns:
             activity, level = stir(activity, moved, columns, levels)
+    return finish(body, begin, at, low, span)
 
-    # A decoder reads zeros past the end, so end on the roundest number in the interval.
+
+def finish(body: Flat, begin: int, at: int, low: int, span: int) -> int:
+    """End a body on the roundest number in the interval, since a decoder reads zeros past it."""
     if low + span > FULL:
         carry(body, at)
     elif low:
@@ -276,9 +295,14 @@ def decode(
         for lane in range(lanes):
             reader, frame = readers[lane], group + lane
             sound[frame] = reader.sound & (reader.at - 3 >= reader.end)
-            first = batch.tick_offsets[frame] * width
-            for cell in range(first + batch.repeats[frame] * width - 1, first - 1, -1):
-                codes[cell] = codes[cell + width]
+            repeat_first(batch, frame, width, codes)
+
+
+def repeat_first(batch: Batch, frame: int, width: int, codes: Flat) -> None:
+    """Fill in the ticks that a frame's body left out as repeats."""
+    first = batch.tick_offsets[frame] * width
+    for cell in range(first + batch.repeats[frame] * width - 1, first - 1, -1):
+        codes[cell] = codes[cell + width]
 
 
 def read_opening(

@@ -11,6 +11,7 @@ from numba.extending import overload
 
 from thinwire.operators.frames import coder
 from thinwire.operators.frames.coder import LANES, PROBABILITY_BITS, SPARE_BOUNDS
+from thinwire.operators.frames.curves import coder as curves
 from thinwire.operators.native.jit import jit
 from thinwire.operators.native.simd import BYTE, INDEX, INT, Vectors, intrinsic
 
@@ -100,7 +101,20 @@ _replace(coder.prefetch, **_INLINED)(lambda *_: lambda bounds, row: _prefetch(bo
 _replace(coder.bare, **_INLINED)(lambda _: lambda flats: _bare(flats))
 
 _SHARED = (coder.neighbour, coder.stir, coder.digit_shift)
-_READING = (coder.read_opening, coder.take_token, coder.read_uniform, coder.widen)
+_READING = (
+    coder.read_opening,
+    coder.take_token,
+    coder.read_uniform,
+    coder.widen,
+    coder.repeat_first,
+)
 _STEPPING = (coder.find_rows, coder.read_steps, coder.take_steps, coder.step_context)
-encode = jit(coder.encode, coder.encode_frame, coder.carry, *_SHARED)
+_WRITING = (coder.write_shortest, coder.carry, coder.finish)
+encode = jit(coder.encode, coder.encode_frame, *_WRITING, *_SHARED)
 decode = jit(coder.decode, *_READING, *_STEPPING, *_SHARED)
+
+_CURVES = (curves.positions, curves.expect, curves.slots_below, curves.remember, *_SHARED)
+encode_curves = jit(curves.encode_curves, curves.write_frame, curves.narrow, *_WRITING, *_CURVES)
+decode_curves = jit(curves.decode_curves, curves.read_position, *_READING, *_CURVES)
+weigh = jit(curves.weigh, *_CURVES)
+follow = jit(curves.follow, *_CURVES)

@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 from thinwire.operators.blocks import Bools, Evidence, Ints, Partials, Run
 from thinwire.operators.errors import BadData
 from thinwire.operators.frames import coder
+from thinwire.operators.frames.curves.coder import CurveModel
+from thinwire.operators.frames.curves.model import Curves
 from thinwire.operators.frames.extension import (
     ERA_LIMIT,
     LACKING,
@@ -84,7 +86,7 @@ class FrameFormat:
         devices: int,
         owners: Ints,
         silence: Partials,
-        tables: Tables | None,
+        tables: Tables | Curves | None,
         channels: int = 0,
     ) -> None:
         self.seed = seed
@@ -282,7 +284,7 @@ class FrameFormat:
             room = self._width * (5 * int(offsets[-1]) + 2 * coder.WORST_BYTES * int(ticks.max()))
             body = np.empty(room + len(outlines) + 8, np.uint8)
             codes = np.ascontiguousarray(partials.T).astype(np.uint32)
-            self._call(coder.encode, compiled, batch, limits, codes, body)
+            self._call(self.tables.kernels[0], compiled, batch, limits, codes, body)
             joined = body[: batch.byte_offsets[-1]].tobytes()
             bodies = [joined[at:end] for at, end in pairwise(batch.byte_offsets.tolist())]
         else:
@@ -343,7 +345,7 @@ class FrameFormat:
             )
             verdicts = np.empty(len(headers), np.int64)
             body = np.frombuffer(bytearray().join([*bodies, b"\0"]), np.uint8)
-            self._call(coder.decode, compiled, batch, verdicts, words, body)
+            self._call(self.tables.kernels[1], compiled, batch, verdicts, words, body)
             sound = verdicts.tolist()
         else:
             columns = [np.flatnonzero(mask) for mask in coded]
@@ -362,23 +364,22 @@ class FrameFormat:
         return partials, sound
 
     @cached_property
-    def _model(self) -> coder.CodingModel:
+    def _model(self) -> coder.CodingModel | CurveModel:
         assert self.tables
         return self.tables.model()
 
     @cached_property
-    def _plain_model(self) -> coder.CodingModel:
+    def _plain_model(self) -> coder.CodingModel | CurveModel:
         *small, rows, bounds = self._model
-        return coder.CodingModel._make(
-            [*(array.tolist() for array in small), rows.data, bounds.data]
-        )
+        return self._model._make([*(array.tolist() for array in small), rows.data, bounds.data])
 
     @cached_property
     def _one_tick_coder(self) -> OneTickCoder | None:
         assert self.tables
-        if not OneTickCoder.serves(self._plain_model):
+        model = self._plain_model
+        if isinstance(model, CurveModel) or not OneTickCoder.serves(model):
             return None
-        return OneTickCoder(self._plain_model, _mixed_sizes(self._all_coded, self.tables).item())
+        return OneTickCoder(model, _mixed_sizes(self._all_coded, self.tables).item())
 
     def _call(
         self, kernel: Callable[..., None], compiled: bool, batch: coder.Batch, *arrays: NDArray[Any]
@@ -422,7 +423,7 @@ def _outline_gaps(
     return partials, list(dict.fromkeys(cuts))
 
 
-def _mixed_sizes(coded: Bools, tables: Tables) -> Ints:
+def _mixed_sizes(coded: Bools, tables: Tables | Curves) -> Ints:
     """Return the `limits` that the coder takes."""
     sizes: Ints = np.ceil(coded @ np.log2(tables.alphabets) * 8192).astype(np.int64)
     return sizes

@@ -42,6 +42,8 @@ class Tables:
     bounds: NDArray[np.uint16]
     """Rows that give the last of 65,536 slots that each token takes. Each ends in 65,535."""
 
+    kernels = (coder.encode, coder.decode)
+
     def __post_init__(self) -> None:
         # The coder checks no index, and tables come from a file.
         width = len(self.alphabets)
@@ -70,6 +72,11 @@ class Tables:
             or ((self.bounds[1:] <= self.bounds[:-1]) & (self.bounds[:-1] != LAST_SLOT)).any()
         ):
             raise ValueError("coding tables: a context lacks a rising row with all its tokens")
+
+    @property
+    def nbytes(self) -> int:
+        """The room that the tables take on a device."""
+        return self.rows.nbytes + self.bounds.nbytes
 
     def model(self) -> coder.CodingModel:
         """Return the tables as the compiled coder takes them."""

@@ -4,13 +4,15 @@ import json
 import re
 import struct
 import zlib
-from itertools import compress
+from itertools import compress, product
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from thinwire.operators.blocks import Run
+from thinwire.operators.frames.curves.learning import learn_curves
+from thinwire.operators.frames.curves.model import Curves
 from thinwire.operators.frames.format import FrameFormat
 from thinwire.operators.frames.tables import Tables, learn_tables
 from thinwire.operators.models.interfaces import code_type
@@ -95,6 +97,42 @@ def decode_with_tables(tables, body, sent, count):
     return ticks
 
 
+def decode_with_curves(model, body, sent, count):
+    decoder, alphabets, activity = RangeDecoder(body), model["alphabets"], 256
+    shifts = [least_shift(alphabet - 1, 1024) for alphabet in alphabets]
+    sizes = [((a - 1) >> s) + 1 for a, s in zip(alphabets, shifts, strict=True)]
+    kept, ticks = {}, [{} for _ in range(count)]
+    for tick, c in product(ticks, sent):
+        n, curve, size = model["numbers"][c], model["curves"][c], sizes[c]
+        marks = model["marks"][sum(sizes[:c]) + c :]
+        restless, first_scale, first_error, by_error, by_activity, by_width = n[6:12]
+        guess, scale, stay, last = 0, first_scale + 1, 0, 0
+        if c in kept:
+            x1, x2, x3, error, last, stayed = kept[c]
+            w = n[3:6] if error > restless else n[:3]
+            guess = x1 + (w[0] * (x1 - x2) + w[1] * (x2 - x3) + w[2] * x1) // 256
+            guess, width = min(max(guess, -16384), 16384), marks[last + 1] - marks[last]
+            scale = (by_error * error + by_activity * activity + by_width * width) // 256 + 1
+            stay = n[12 + stayed]
+        below = [0]
+        for p in range(1, size):
+            distance = marks[p] - guess
+            knot, part = divmod((abs(distance) << 12) // (abs(distance) + scale), 256)
+            mass = curve[knot] + (curve[knot + 1] - curve[knot]) * part // 256
+            share = 32768 + mass if distance > 0 else 32768 - mass
+            room = 65536 - size - n[14] - stay
+            below.append(p + n[14] + stay * (p > last) + (p > 1) * share * room // 65536)
+        p = decoder.token([slots - 1 for slots in [*below[1:], 65536]], 0)
+        start, middle = p << shifts[c], (marks[p] + marks[p + 1]) // 2
+        tick[c] = start + decoder.uniform(min(1 << shifts[c], alphabets[c] - start))
+        if c in kept:
+            activity = (7 * activity + min(abs(middle - x1) * n[15] // 256, 4096)) // 8
+            kept[c] = middle, x1, x2, (3 * error + abs(middle - guess)) // 4, p, p == last
+        else:
+            kept[c] = middle, middle, middle, first_error, p, False
+    return ticks
+
+
 def decode(known, payload):
     assert zlib.crc32(payload[:-4], known["seed"]) == int.from_bytes(payload[-4:], "little")
     rest = iter(payload[:-4])
@@ -141,7 +179,8 @@ def decode(known, payload):
         uniform = RangeDecoder(body).uniform
         ticks = [{c: uniform(tables["alphabets"][c]) for c in sent} for _ in range(count - repeats)]
     else:
-        ticks = decode_with_tables(tables, body, sent, count - repeats)
+        read = decode_with_curves if "curves" in tables else decode_with_tables
+        ticks = read(tables, body, sent, count - repeats)
     carried = (
         [tick.get(c, silent) for c, silent in enumerate(known["silence"])]
         for tick in ticks[:1] * repeats + ticks
@@ -159,8 +198,10 @@ def decode(known, payload):
 def frame_format(known):
     tables = known["tables"]
     if tables:
-        kinds = {"rows": np.uint32, "bounds": np.uint16}
-        tables = Tables(**{k: np.array(v, kinds.get(k, np.int64)) for k, v in tables.items()})
+        kinds = {"rows": np.uint32, "bounds": np.uint16, "numbers": np.int32}
+        kinds |= {"marks": np.int16, "curves": np.int16}
+        kind = Curves if "curves" in tables else Tables
+        tables = kind(**{k: np.array(v, kinds.get(k, np.int64)) for k, v in tables.items()})
     silence = np.array(known["silence"], code_type(tables and tables.alphabets))[:, None]
     owners = np.array(known["owners"])
     return FrameFormat(known["seed"], known["devices"], owners, silence, tables, known["channels"])
@@ -200,13 +241,14 @@ def test_the_vectors_show_every_flag_and_the_example_on_the_page():
     assert bytes.fromhex(example) in payloads
 
 
+@pytest.mark.parametrize("learn", [learn_tables, learn_curves])
 @pytest.mark.parametrize("seed", range(12))
-def test_the_page_is_enough_to_decode_random_frames(seed):
+def test_the_page_is_enough_to_decode_random_frames(seed, learn):
     rng = np.random.default_rng(seed)
     alphabets = rng.choice([1, 2, 3, 31, 32, 33, 256, 257, 4097, 70_000, 2**32], 5)
     steps = rng.laplace(size=(5, 2000)) * np.sqrt(alphabets)[:, None] * rng.random(2000) ** 4
     codes = (np.rint(steps).cumsum(axis=1) % alphabets[:, None]).astype(code_type(alphabets))
-    tables = learn_tables(codes, alphabets, np.zeros(2000, bool))
+    tables = learn(codes, alphabets, np.zeros(2000, bool))
     known = {"seed": seed, "devices": 3, "owners": [0, 0, 1, 2, 2], "silence": [0] * 5}
     known["channels"] = 0
     known["tables"] = {name: array.tolist() for name, array in vars(tables).items()}
@@ -216,3 +258,7 @@ def test_the_page_is_enough_to_decode_random_frames(seed):
         partials = codes[:, start : start + ticks] * (evidence[known["owners"]] == 3)[:, None]
         (payload,) = frames.pack([Run(start, start + ticks, partials, bytes(evidence.tolist()))])
         assert decode(known, payload)["ticks"] == partials.T.tolist()
+        for compiled in (False, True):
+            (run,) = frames.unpack([payload], compiled=compiled)
+            np.testing.assert_array_equal(run.partials, partials)
+            assert frames.pack([run], compiled=compiled) == [payload]

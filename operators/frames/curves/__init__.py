@@ -1,0 +1,1 @@
+"""The small coding model, for nodes that have no room for tables."""
