@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, fields
+from datetime import timedelta, timezone, tzinfo
 from fractions import Fraction
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 
@@ -11,6 +12,7 @@ from thinwire.operators.errors import UserError, suggest
 TIME_UNITS_NS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1, "excel": 86_400 * 10**9}
 
 _HERTZ = re.compile(r"\s*(\d{1,9}(?:\.\d{1,20})?)\s*(?:hz)?\s*", re.IGNORECASE)
+_OFFSET = re.compile(r"(?:UTC|GMT)? ?([+-])(1[0-4]|0?\d)(?::?([0-5]\d))?")
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +28,7 @@ class RecordingSpec:
     """Pairs of a glob of file names and a zone. The first match applies."""
     rate: Fraction | None = None
     """Rows a second, where rows have no time."""
-    device: str | None = None
+    device: tuple[str, ...] = ()
     channel: str | None = None
     value: str | None = None
     files: str | None = None
@@ -35,9 +37,28 @@ class RecordingSpec:
     header: int | None = None
     """The row that names the columns, counted from 1. Zero for none."""
     separator: str | None = None
-    decimal: str | None = None
+    encoding: str | None = None
+    sheet: str | None = None
+    decimal: tuple[tuple[str, str], ...] = ()
+    """Pairs of a channel, or "*" for all others, and its decimal mark."""
     missing: tuple[str, ...] = ()
     text: tuple[str, ...] = ()
+
+    def decimal_of(self, channel: str) -> str | None:
+        """Return the decimal mark that is stated for a channel."""
+        marks = {name.casefold(): mark for name, mark in self.decimal}
+        return marks.get(channel.casefold(), marks.get("*"))
+
+
+def find_zone(name: str) -> tzinfo | None:
+    """Return the zone that a name such as "Europe/Berlin" or "-08:00" means."""
+    if offset := _OFFSET.fullmatch(name):
+        size = timedelta(hours=int(offset[2]), minutes=int(offset[3] or 0))
+        return timezone(-size if offset[1] == "-" else size)
+    try:
+        return ZoneInfo(name)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        return None
 
 
 def parse_recording(keys: Keys) -> RecordingSpec:
@@ -67,15 +88,17 @@ def parse_recording(keys: Keys) -> RecordingSpec:
         target=keys.get("target", str),
         time_format=time_format,
         time_zone=_parse_zones(keys),
-        rate=_parse_rate(keys),
-        device=keys.get("device", str),
+        rate=parse_rate(keys),
+        device=keys.texts("device"),
         channel=keys.get("channel", str),
         value=keys.get("value", str),
         files=_parse_files(keys),
         columns=keys.texts("columns"),
         header=header,
         separator=separator,
-        decimal=keys.choice("decimal", (".", ","), "") or None,
+        encoding=_parse_encoding(keys),
+        sheet=keys.get("sheet", str),
+        decimal=_parse_decimal(keys),
         missing=_parse_missing(keys),
         text=keys.texts("text"),
     )
@@ -85,17 +108,33 @@ def _parse_zones(keys: Keys) -> tuple[tuple[str, str], ...]:
     given = keys.values.get("time_zone", {})
     zones = given if isinstance(given, dict) else {"*": given}
     for zone in map(str, zones.values()):
-        try:
-            ZoneInfo(zone)
-        except (ZoneInfoNotFoundError, ValueError, OSError) as error:
+        if find_zone(zone) is None:
             hint = suggest(zone, available_timezones())
             raise keys.error(
-                "time_zone", f'expected a zone such as "Europe/Berlin", got "{zone}".{hint}'
-            ) from error
+                "time_zone",
+                f'expected a zone such as "Europe/Berlin" or "-08:00", got "{zone}".{hint}',
+            )
     return tuple(zones.items())
 
 
-def _parse_rate(keys: Keys) -> Fraction | None:
+def _parse_encoding(keys: Keys) -> str | None:
+    encoding = keys.get("encoding", str)
+    try:
+        "".encode(encoding or "utf-8")
+    except (LookupError, ValueError) as error:
+        raise keys.error("encoding", f'expected one such as "cp1251", got "{encoding}".') from error
+    return encoding
+
+
+def _parse_decimal(keys: Keys) -> tuple[tuple[str, str], ...]:
+    if isinstance(keys.values.get("decimal"), dict):
+        marks = keys.table("decimal")
+        return tuple((name, marks.choice(name, (".", ","), ".")) for name in marks.values)
+    return (("*", keys.choice("decimal", (".", ","), ".")),) if "decimal" in keys.values else ()
+
+
+def parse_rate(keys: Keys) -> Fraction | None:
+    """Return the `rate` key, in hertz."""
     if "rate" not in keys.values:
         return None
     text = str(keys.values["rate"])

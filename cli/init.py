@@ -49,7 +49,11 @@ def command(
         raise
     output.write_text(draft.text, encoding="utf-8")
     lines = [f"Wrote {output}. Check these guesses:", *(f"  {guess}" for guess in draft.guesses)]
-    result({"output": str(output), "guesses": draft.guesses}, "\n".join(lines))
+    widths = [max(map(len, column)) for column in zip(*draft.first_rows, strict=True)]
+    lines.append("The first rows, as they were understood:")
+    lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in draft.first_rows]
+    figures = {"output": str(output), "guesses": draft.guesses, "first_rows": draft.first_rows}
+    result(figures, "\n".join(lines))
 
 
 def _parse_setting(setting: str) -> tuple[str, Any]:

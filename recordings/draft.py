@@ -30,6 +30,8 @@ class Draft:
 
     text: str
     guesses: tuple[str, ...]
+    first_rows: tuple[tuple[str, ...], ...]
+    """The columns' names, and then the first rows as they were understood."""
 
 
 def draft_pipeline(
@@ -54,7 +56,7 @@ def draft_pipeline(
         target = recording.require(keys["target"].value)
         keys["target"] = Guess(target)
 
-    profiles, left_out = _choose_channels(recording, target)
+    profiles, left_out, markers = _choose_channels(recording, target)
     timed = {channel: profile for channel, profile in profiles.items() if len(profile.gaps_ns)}
     if step_ns is None:
         step_ns, reason = _guess_step(list(timed.values()))
@@ -77,15 +79,17 @@ def draft_pipeline(
     notes = [
         f"Devices, going by the channels' names: {', '.join(devices)}.",
         *(f"Left out, {why}: {', '.join(names)}." for why, names in left_out.items()),
+        *markers,
         *_notes(recording, keys),
     ]
-    return _write(tables, notes)
+    shown = [*list(profiles)[:8], *filter(None, [target])]
+    return Draft(*_write(tables, notes), tuple(_first_rows(recording, shown)))
 
 
 def _choose_channels(
     recording: Recording, target: str | None
-) -> tuple[dict[str, ColumnProfile], dict[str, list[str]]]:
-    """Return the columns that are worth a channel, and the others by reason."""
+) -> tuple[dict[str, ColumnProfile], dict[str, list[str]], list[str]]:
+    """Return the columns that are worth a channel, the others by reason, and notes on markers."""
     channels, reasons = [], {}
     for column in recording.columns:
         if column != target and not recording.is_readable(column):
@@ -93,6 +97,12 @@ def _choose_channels(
         else:
             channels.append(Channel(column, recording.categories(column)))
     profiles = observe(recording, channels)
+    markers = [
+        f'"{column}" has {marker:.15g}, far from its other values. If that means no reading, set '
+        f"recording.missing = [{marker:.15g}]."
+        for column, profile in profiles.items()
+        if (marker := profile.likely_marker) is not None
+    ]
     goal = profiles.pop(target) if target else None
     if goal is not None and not goal.readings:
         raise UserError(f'{recording.label}: the target, "{target}", is empty in every row.')
@@ -117,7 +127,24 @@ def _choose_channels(
             f"{recording.label}: expected a column of readings besides the time and the target."
             + f" Left out: {why}." * bool(why)
         )
-    return kept, left_out
+    return kept, left_out, markers
+
+
+def _first_rows(recording: Recording, columns: list[str]) -> Iterator[tuple[str, ...]]:
+    channels = [Channel(column, recording.categories(column)) for column in columns]
+    block = next(recording.blocks(channels))
+    yield "site", "time (UTC)", *map(_printable, columns)
+    for time_ns, row in zip(block.times_ns[:5].astype("M8[ns]"), block.values.T, strict=False):
+        cells = (
+            ""
+            if np.isnan(value)
+            else it.categories[int(value)]
+            if it.categories
+            else f"{value:.10g}"
+            for it, value in zip(channels, row, strict=True)
+        )
+        time = str(time_ns).rstrip("0").removesuffix(".")
+        yield tuple(map(_printable, (block.site, time, *cells)))
 
 
 def _guess_name(recording: Recording) -> str:
@@ -131,6 +158,9 @@ def _guess_step(profiles: Sequence[ColumnProfile]) -> tuple[int, str]:
     regular = [profile for profile in profiles if profile.is_regular]
     if not regular:
         period_ns = float(np.median([profile.period_ns for profile in profiles]))
+        grid_ns = int(np.gcd.reduce(np.concatenate([profile.gaps_ns for profile in profiles])))
+        if grid_ns >= max(period_ns / 20, MIN_STEP_NS):
+            return grid_ns, "Readings come at no fixed rate, but always on a grid of this size."
         return _round_down(period_ns, 1), "Readings come at no fixed rate; this is a usual gap."
     fastest = min(regular, key=lambda profile: profile.period_ns)
     period_ns = fastest.period_ns
@@ -189,11 +219,12 @@ def _notes(recording: Recording, keys: Mapping[str, Guess]) -> Iterator[str]:
         yield "The times have no zone and count as UTC. If they are local, set recording.time_zone."
     if "target" not in keys:
         yield "To train or score, set recording.target and take that column out of the devices."
-    for cause, count in recording.statistics().set_aside.items():
-        yield f"Rows set aside for {cause}: {count}."
+    yield from (remark for layout in recording.layouts for remark in layout.table.remarks)
 
 
-def _write(tables: Mapping[str, Mapping[str, Guess]], notes: Sequence[str]) -> Draft:
+def _write(
+    tables: Mapping[str, Mapping[str, Guess]], notes: Sequence[str]
+) -> tuple[str, tuple[str, ...]]:
     lines = _comment("A draft by thinwire init. Check what it guessed:")
     lines += [line for note in notes for line in _comment(f"- {note}")]
     guesses = []
@@ -209,7 +240,7 @@ def _write(tables: Mapping[str, Mapping[str, Guess]], notes: Sequence[str]) -> D
         load_pipeline(tomllib.loads(text), "--set")
     except tomllib.TOMLDecodeError as error:
         raise UserError(f"--set: a key clashes with the draft's own: {error}.") from error
-    return Draft(text, tuple(map(_printable, [*guesses, *notes])))
+    return text, tuple(map(_printable, [*guesses, *notes]))
 
 
 def _printable(text: str) -> str:

@@ -48,7 +48,7 @@ def with_kept(sources: RecordingsLike, spec: RecordingSpec) -> tuple[RecordingsL
                 frames.append(whole.with_columns(times).rename({TIME: time, SITE: site}))
     if not frames:
         raise UserError("the devices' files hold no readings yet. Record for longer.")
-    plain = replace(spec, rate=None, device=None, channel=None, value=None, decimal=None)
+    plain = replace(spec, rate=None, device=(), channel=None, value=None, decimal=())
     zones = spec.time_zone or (("*", "UTC"),)
     return [*frames, *others], replace(plain, time=(time,), site=site, files="*", time_zone=zones)
 

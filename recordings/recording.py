@@ -5,12 +5,11 @@ text into numbers. Rows that are already wide and in order go straight out; all 
 the `spool` and `widen`.
 """
 
-import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import polars as pl
@@ -27,18 +26,17 @@ from thinwire.recordings.columns.cells import (
     is_scalar,
 )
 from thinwire.recordings.columns.layout import Chunk, Origin, TableLayout
-from thinwire.recordings.columns.times import settle_day_first
+from thinwire.recordings.columns.times import settle_date_order
 from thinwire.recordings.edge_records import with_kept
 from thinwire.recordings.ordering.spool import Spool
-from thinwire.recordings.ordering.stash import Stash
 from thinwire.recordings.ordering.survey import Survey
-from thinwire.recordings.ordering.to_blocks import stack, stretches, widen
+from thinwire.recordings.ordering.to_blocks import count_overwritten, stack, stretches, widen
+from thinwire.recordings.rules.times import USUAL_NAMES
+from thinwire.recordings.rules.values import ValueReader, fold
 from thinwire.recordings.tables.sources import RecordingsLike, open_tables
 from thinwire.recordings.tables.table import ROW, Names, Table, hint
 
 __all__ = ["Recording", "RecordingStatistics", "RecordingsLike", "open_recording"]
-
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +44,7 @@ class RecordingStatistics:
     """What reading left out."""
 
     set_aside: dict[str, int]
-    """Rows, by cause."""
+    """Rows by cause, and readings of a category that their channel does not know."""
 
 
 class _Feed(NamedTuple):
@@ -75,9 +73,8 @@ class Recording:
     def __init__(self, tables: Sequence[Table], spec: RecordingSpec, step_ns: int | None) -> None:
         self._spec = spec
         self.layouts = [TableLayout(table, spec, step_ns) for table in tables]
-        settle_day_first([layout.clock for layout in self.layouts if layout.clock])
-        self._stash = Stash()
-        self._survey = Survey(self.layouts, spec, step_ns, self._stash)
+        settle_date_order([layout.clock for layout in self.layouts if layout.clock])
+        self._survey = Survey(self.layouts, spec, step_ns)
         self.label = tables[0].label + " and the other recordings" * (len(tables) > 1)
         self.devices: dict[str, str] = {}
         """The device of each channel, where a column or a file name gives it."""
@@ -92,12 +89,15 @@ class Recording:
         self.is_zoneless = self._survey.is_zoneless
         """Whether times with no zone were taken as UTC."""
         self._names = Names(self.columns)
+        self._unseen: dict[str, int] = {}
+        self._remark = tables[0].remark
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._stash.close()
+        for layout in self.layouts:
+            layout.spool.close()
 
     @cached_property
     def rows(self) -> int:
@@ -108,7 +108,38 @@ class Recording:
 
     def statistics(self) -> RecordingStatistics:
         """Return what was set aside."""
-        return RecordingStatistics(dict(self._survey.set_aside))
+        unseen = Counter({"unseen category": sum(self._unseen.values())})
+        return RecordingStatistics(dict(self._survey.set_aside + unseen))
+
+    def worked_out(self) -> dict[str, Any]:
+        """Return the `[recording]` keys that the rows settled, and that one message could not."""
+        keys: dict[str, Any] = {}
+        if clocks := [layout.clock for layout in self.layouts if layout.clock]:
+            found: dict[str, set[Any]] = {
+                "time": {
+                    it.columns
+                    for it in clocks
+                    if it.columns[0].lower() not in USUAL_NAMES or it.columns[1:]
+                },
+                "time_format": {None if it.is_plain else it.format for it in clocks},
+                "time_zone": {it.zone for it in clocks},
+            }
+            unstated = (key for key in found if not getattr(self._spec, key))
+            keys = {
+                key: value
+                for key in unstated
+                if len(found[key]) == 1 and (value := found[key].pop())
+            }
+        marks = {
+            name: mark
+            for layout, feeds in zip(self.layouts, self._feeds, strict=True)
+            for feed in feeds.values()
+            for name, source in feed.columns.items()
+            if (mark := layout.decimal(source, name))
+        }
+        if any(mark != self._spec.decimal_of(name) for name, mark in marks.items()):
+            keys["decimal"] = marks if len({*marks.values()}) > 1 else marks.popitem()[1]
+        return keys
 
     def find(self, name: str) -> str | None:
         """Return the column that `name` means, whatever its letter case and surrounding space."""
@@ -122,7 +153,7 @@ class Recording:
 
     def is_readable(self, column: str) -> bool:
         """Whether a column holds numbers or categories, rather than times, lists or free text."""
-        if not all(map(is_scalar, self._dtypes[column])):
+        if column not in self._dtypes or not all(map(is_scalar, self._dtypes[column])):
             return False
         profile = self._profiles[column] if self._may_be_text(column) else Profile()
         return len(profile.texts) <= MAX_CATEGORIES or not profile.is_text(False)
@@ -137,6 +168,12 @@ class Recording:
         if column not in self._declared_text and not profile.is_text(is_target):
             return None
         if profile.numbers and column not in self._declared_text:
+            words = sorted(profile.texts)[:5]
+            self._remark(
+                f'column "{column}" is read as categories, although {profile.numbers:,} cells '
+                f"are numbers. If its words mean no reading, set recording.missing = {words}. "
+                "If not, list it in recording.text."
+            )
             profile = self._profile({column}, {column})[column]
         if len(profile.texts) > MAX_CATEGORIES:
             raise UserError(
@@ -144,17 +181,45 @@ class Recording:
                 "texts. Leave it out of the devices' channels."
             )
         texts = tuple(sorted(profile.texts))
-        spellings = Counter(map(str.casefold, texts))
-        if alike := [text for text in texts if spellings[text.casefold()] > 1]:
-            _log.warning(
-                '%s: column "%s": these differ only in letter case, and count as different: %r',
-                *(self.label, column, alike[:6]),
+        spellings = Counter(map(fold, texts))
+        if alike := [text for text in texts if spellings[fold(text)] > 1][:6]:
+            self._remark(
+                f'column "{column}": {alike} differ only in case or spacing, and stay apart.'
             )
         return texts
 
-    def blocks(self, channels: Sequence[Channel]) -> Iterator[Readings]:
-        """Yield the readings of `channels`, one site a block, in site and time order."""
-        return self._blocks(channels, [self.require(channel.name) for channel in channels])
+    def new_categories(self, channel: Channel) -> tuple[str, ...]:
+        """Return the texts of a column that its channel does not know in any case or spacing."""
+        known = set(map(fold, channel.categories or ()))
+        return tuple(it for it in self.categories(channel.name) or () if fold(it) not in known)
+
+    def blocks(self, channels: Sequence[Channel], repeats: bool = False) -> Iterator[Readings]:
+        """Yield the readings of `channels`, one site a block, in site and time order.
+
+        Without `repeats`, it is an error if many readings would replace another of the same time.
+        """
+        blocks = self._blocks(channels, [self.require(channel.name) for channel in channels])
+        return blocks if repeats else self._refusing_overwrites(blocks, channels)
+
+    def _refusing_overwrites(
+        self, blocks: Iterator[Readings], channels: Sequence[Channel]
+    ) -> Iterator[Readings]:
+        lost, rows = np.zeros(len(channels), int), 0
+        for block in blocks:
+            lost, rows = lost + count_overwritten(block), rows + len(block.times_ns)
+            yield block
+        for channel, count in zip(channels, lost, strict=True):
+            if (
+                count > max(10, rows // 20)
+                and channel.combine == "latest"
+                and not channel.categories
+            ):
+                raise UserError(
+                    f'{self.label}: {count:,} readings of "{channel.name}" would be overwritten by '
+                    "others of the same time. If a column tells their series apart, name it in "
+                    "recording.device or recording.site. If they are one series, give the channel "
+                    'combine = "mean" or "max", or use recording.rate in place of the times.'
+                )
 
     def _blocks(self, channels: Sequence[Channel], columns: list[str]) -> Iterator[Readings]:
         names = tuple(channel.name for channel in channels)
@@ -173,10 +238,9 @@ class Recording:
                 source, key = feed.columns[columns[index]], (layout.table.label, index)
                 if key not in readers:
                     where = partial(_where, layout.table.label, source, columns[index])
-                    decimal = partial(layout.decimal, source)
-                    readers[key] = CellReader(
-                        where, self._spec, channels[index].categories, decimal
-                    )
+                    decimal = layout.decimal(source, columns[index])
+                    rules = ValueReader(channels[index].categories, self._spec.missing, decimal)
+                    readers[key] = CellReader(where, rules)
                 slots.append(readers[key].read(chunk.cells[source], rows))
             return slots
 
@@ -191,7 +255,12 @@ class Recording:
                 any_gone = any(reader.saw_gone for reader in readers.values())
                 for times, values in blocks:
                     yield _readings(stretch.site, times, names, values, any_gone)
-            del keys, slots, stretch, blocks
+        for (label, index), reader in readers.items():
+            if reader.unseen:
+                self._unseen[f"{label} {names[index]}"] = reader.unseen
+                self._remark(
+                    f'{reader.unseen:,} readings of "{names[index]}" are of unseen categories.'
+                )
 
     def _sorted(
         self,
@@ -202,7 +271,6 @@ class Recording:
         if self._survey.in_order and len(self._groups) == 1:
             for layout, feed, chunk in chunks:
                 yield chunk.keys, np.zeros(chunk.keys.height, np.int64), read(layout, feed, chunk)
-                del chunk
             return
         with Spool() as spool:
             for layout, feed, chunk in chunks:
@@ -211,7 +279,6 @@ class Recording:
                 groups = pl.Series("group", np.full(chunk.keys.height, feed.group, np.int32))
                 numbered = (slot.alias(str(index)) for index, slot in enumerate(slots))
                 spool.add(pl.DataFrame([chunk.keys["site"], chunk.keys["time"], groups, *numbered]))
-                del chunk, slots
             for rows in spool.sorted():
                 yield rows, rows["group"].to_numpy(), rows.get_columns()[3:]
 
@@ -229,8 +296,6 @@ class Recording:
                     if origin not in feeds:
                         raise UserError(f"{layout.table.label} changed while it was being read.")
                     yield layout, feeds[origin], chunk
-                # Each generator lets go of its chunk, so that two are never in memory at once.
-                del whole, chunk
 
     def _name_feeds(self, layout: TableLayout, origins: Collection[Origin]) -> dict[Origin, _Feed]:
         feeds, earlier = {}, Names(self._dtypes)
@@ -264,9 +329,13 @@ class Recording:
 
     def _profile(self, columns: set[str], declared: set[str]) -> dict[str, Profile]:
         profiles: dict[str, Profile] = defaultdict(Profile)
-        for _, feed, chunk in self._chunks(columns, declared):
+        for layout, feed, chunk in self._chunks(columns, declared):
             for name in columns & feed.columns.keys():
-                profiles[name].add(chunk.cells[feed.columns[name]], self._spec, name in declared)
+                cells, decimal = (
+                    chunk.cells[feed.columns[name]],
+                    layout.decimal(feed.columns[name], name),
+                )
+                profiles[name].add(cells, self._spec.missing, decimal, name in declared)
         return profiles
 
 

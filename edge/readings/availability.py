@@ -3,21 +3,22 @@
 from collections.abc import Iterable
 
 from thinwire.edge.readings.formats import decode
-from thinwire.edge.readings.mapping import BARE_FIELD, as_text
+from thinwire.edge.readings.mapping import BARE_FIELD
 from thinwire.operators.errors import BadData
-from thinwire.recordings.columns import words
+from thinwire.recordings.rules.json_fields import ItemKeys
+from thinwire.recordings.rules.values import FALSE, GONE, TRUE, as_text
 
 Values = dict[str, float | None]
 
-_ONLINE = words.TRUE | {"online", "available", "connected", "ready", "1"}
-_OFFLINE = words.FALSE | words.GONE | {"disconnected", "lost", "0"}
+_ONLINE = TRUE | {"online", "available", "connected", "ready", "1"}
+_OFFLINE = FALSE | GONE | {"disconnected", "lost", "0"}
 
 
 def is_online(topic: str, payload: bytes) -> bool | None:
     """Read an availability message. An empty one only clears the broker's copy."""
     if not payload.strip():
         return None
-    for record in decode(payload, ""):
+    for record in decode(payload, "", ItemKeys()):
         for name in (BARE_FIELD, "state", "status", "online"):
             word = as_text(record.fields.get(name)).strip().lower()
             if word in _ONLINE or word in _OFFLINE:

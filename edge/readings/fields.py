@@ -8,18 +8,19 @@ from decimal import Decimal
 from typing import NamedTuple
 
 from thinwire.bundle.recording_spec import RecordingSpec
-from thinwire.edge.readings.formats import Fields, Record, is_relative
-from thinwire.edge.readings.mapping import BARE_FIELD, Rule, Sensor, as_text, overlay
+from thinwire.edge.readings.formats import Record, is_relative
+from thinwire.edge.readings.mapping import BARE_FIELD, Rule, Sensor, overlay
 from thinwire.edge.readings.sources import Message
-from thinwire.edge.readings.times import MessageTimes, epoch_ns
-from thinwire.edge.readings.values import ValueReader
+from thinwire.edge.readings.times import MessageTimes
+from thinwire.edge.readings.values import FieldReader
 from thinwire.operators.features.channels import Channel
+from thinwire.recordings.rules.times import USUAL_NAMES, epoch_ns
+from thinwire.recordings.rules.values import as_text
 
 ON_ARRIVAL = ("arrival",)
-TIME_FIELDS = ("time", "timestamp", "ts", "datetime", "_time", "@timestamp")
 _NAMES_KEPT = 50_000
 _SHOWN_CHARS = 100
-_ZONELESS = re.compile(r"[-\d]{10}T[:.\d]+")
+_PLACE_IN_ARRAY = re.compile(r".*?\.\d+\.(?:values?\.|v\.)?")
 
 
 class FieldRoles(NamedTuple):
@@ -27,7 +28,7 @@ class FieldRoles(NamedTuple):
 
     plain: list[tuple[str, str]]
     """Channels and their fields, where a float needs no further look."""
-    readers: list[tuple[str, ValueReader]]
+    readers: list[tuple[str, FieldReader]]
     """Every field that is a channel."""
     by_name: list[str]
     """The channels that were found by their own name, not by a rule."""
@@ -57,13 +58,20 @@ class Route:
         self._other_stamps = MessageTimes(replace(spec, time_format=sensor.spec.time_format))
         """For times that are not in the recording's column, and so not in its format."""
         own = {channel.name: channel for channel in channels}
-        self._ruled: dict[str, list[ValueReader]] = {}
+        self._ruled: dict[str, list[FieldReader]] = {}
         for rule in sensor.rules:
             readers = self._ruled.setdefault(rule.field, [])
             if rule.channel in own:
-                readers.append(ValueReader(own[rule.channel], rule, spec.missing))
+                readers.append(FieldReader(own[rule.channel], rule, spec))
+        # An item's place in its array changes from message to message, so only its name counts.
+        self._placed = {
+            name: rule.field
+            for rule in sensor.rules
+            if (place := _PLACE_IN_ARRAY.match(rule.field))
+            for name in {rule.channel, rule.field[place.end() :]} - {"value", "v"}
+        }
         self._named = {
-            name: [ValueReader(channel, Rule(name, name), spec.missing)]
+            name: [FieldReader(channel, Rule(name, name), spec)]
             for name, channel in own.items()
             if name not in mapped and name not in self._ruled
         }
@@ -79,14 +87,14 @@ class Route:
 
     def claims(self, record: Record) -> bool:
         """Say whether a record has the fields or tags that mark it as this sensor's."""
-        labels = record.fields | record.tags if record.tags else record.fields
+        labels = record.labels
         return all(
             key in labels and as_text(labels[key]) == text for key, text in self.sensor.where
         )
 
     def layout(self, record: Record) -> FieldRoles:
         """Return where a record's fields go."""
-        key = (record.prefix, record.time is None, *record.fields)
+        key = (record.prefix, record.kind, record.time is None, *record.fields)
         layout = self._layouts.get(key)
         if layout is None:
             layout = self._lay_out(record)
@@ -101,7 +109,8 @@ class Route:
         found: dict[str, tuple[int, str]] = {}
         others: dict[str, str] = {}
         for field in record.fields:
-            if match := self._find(record.prefix, str(field)):
+            placed = self._placed.get(field) if record.kind == "item" else None
+            if match := self._find(record.prefix, placed or str(field)):
                 rank, name = match
                 found[name] = min(found.get(name, (rank, field)), (rank, field))
             else:
@@ -109,10 +118,10 @@ class Route:
         readers = [(field, r) for name, (_, field) in found.items() for r in self._known[name]]
         exact = {field: field for field in record.fields}
         stamp: list[str] = []
-        stamps = self._other_stamps
+        stamps = self._times if record.kind == "item" else self._other_stamps
         if record.time is None and self._spec.time != ON_ARRIVAL:
             stated = [exact.get(name) or others.get(_fold(name)) for name in self._spec.time]
-            usual = [others[name] for name in TIME_FIELDS if name in others]
+            usual = [others[name] for name in USUAL_NAMES if name in others]
             stamp = usual[:1]
             if all(stated):
                 stamp, stamps = [name for name in stated if name] or stamp, self._times
@@ -155,32 +164,38 @@ class Route:
 
     def time_ns(self, record: Record, layout: FieldRoles, message: Message) -> int | None:
         """Return a record's time, or None if it is the time of arrival."""
-        raw: object = record.time
+        raw, arrived_ns = record.time, message.arrived and message.arrived.wall_ns
+        if self._spec.time == ON_ARRIVAL or (raw is None and not layout.time):
+            return None
+        if record.kind == "senml" and isinstance(raw, Decimal):
+            if not is_relative(raw):
+                return epoch_ns(raw)
+            return (arrived_ns or time.time_ns()) + epoch_ns(raw, "s") if raw else None
         if raw is None:
-            if not layout.time:
+            parts = [record.fields[name] for name in layout.time]
+            raw = " ".join(map(as_text, parts)) if parts[1:] else parts[0]
+        if isinstance(raw, float):
+            raw = _as_written(raw, message.payload)
+        stamps = layout.stamps
+        if type(raw) is int and not (stamps.pattern or stamps.unit):
+            return epoch_ns(raw)
+        time_ns, is_local, *_ = stamps.read(str(raw))
+        if not is_local:
+            return time_ns
+        if message.topic and layout.time == ["Time"] and not self.sensor.spec.time:
+            # Tasmota's is local and does not say so, and by default knows no summer time.
+            if not stamps.zones:
                 return None
-            raw = _stamp(record.fields, layout.time, message.payload)
-        elif self._spec.time == ON_ARRIVAL:
-            return None
-        elif isinstance(raw, Decimal):
-            return _senml_time_ns(raw, message)
-        if type(raw) is int or (type(raw) is Decimal and raw.is_finite()):
-            return layout.stamps.number(raw)
-        text = str(raw)
-        if message.topic and layout.time == ["Time"] and self._is_tasmotas_wall_clock(text):
-            return None
+            if message.topic.endswith(("/SENSOR", "/STATE")) and len(stamps.zones) == 1:
+                standard_ns = stamps.standard(time_ns, arrived_ns)
+                return standard_ns or stamps.local(time_ns, message.topic, arrived_ns)
         sender = (
             message.topic,
             record.series,
             self.site(record, layout),
             hash(tuple(record.fields)),
         )
-        return layout.stamps.text(text, sender, message.arrived and message.arrived.wall_ns)
-
-    def _is_tasmotas_wall_clock(self, text: str) -> bool:
-        """Its `Time` is local and does not say so. Read as UTC, it would be hours off."""
-        unstated = not self._times.zones and not self.sensor.spec.time
-        return unstated and _ZONELESS.fullmatch(text) is not None
+        return stamps.local(time_ns, sender, arrived_ns)
 
 
 def _full_name(record: Record, field: str) -> str:
@@ -189,31 +204,11 @@ def _full_name(record: Record, field: str) -> str:
     return (record.prefix + field if record.series else str(field))[-_SHOWN_CHARS:]
 
 
-def _stamp(fields: Fields, names: list[str], payload: bytes) -> object:
-    if len(names) > 1:
-        parts = [as_text(fields[name]) for name in names]
-        if len(parts) == 2:
-            return " ".join(parts)
-        clock = [part.zfill(2) for part in [*parts[3:], "0", "0", "0"][:3]]
-        return f"{'-'.join(parts[:3])} {':'.join(clock)}"
-    raw = fields[names[0]]
-    if not isinstance(raw, float):
-        return raw
-    # A float64 holds today's seconds only to a quarter of a microsecond, so unless the payload
-    # has the float's own spelling, the digits are read again.
-    shortest = float.__repr__(raw)
+def _as_written(number: float, payload: bytes) -> str:
+    """A float64 holds today's seconds only to a quarter of a microsecond, so find its digits."""
+    shortest = float.__repr__(number)
     if f"{shortest},".encode() not in payload:
-        key = re.escape(names[0].rpartition(".")[2].encode())
-        for digits in re.findall(key + rb'"\s*+:\s*+(-?\d++\.\d++)(?![eE])', payload):
-            if float(digits) == raw:
-                return Decimal(digits.decode())
-    return Decimal(shortest)
-
-
-def _senml_time_ns(seconds: Decimal, message: Message) -> int | None:
-    if not is_relative(seconds):
-        return epoch_ns(seconds)
-    if not seconds:
-        return None
-    now_ns = message.arrived.wall_ns if message.arrived else time.time_ns()
-    return now_ns + epoch_ns(seconds, "s")
+        for digits in re.findall(rb":\s*+(-?\d++\.\d++)(?![eE])", payload[:4096]):
+            if float(digits) == number:
+                return str(digits.decode())
+    return shortest

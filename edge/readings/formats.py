@@ -1,26 +1,33 @@
 """From a payload's bytes to named fields. Formats are told apart by their shape."""
 
-import json
 import re
+from collections import ChainMap
+from collections.abc import Mapping, MutableMapping
+from contextlib import suppress
 from decimal import Decimal
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import Any, Literal, NamedTuple
 
 import orjson
 
 from thinwire.edge.readings.mapping import BARE_FIELD
 from thinwire.operators.errors import BadData
+from thinwire.recordings.rules.json_fields import (
+    MAX_NAME_CHARS,
+    NESTED,
+    Fields,
+    ItemKeys,
+    first_of,
+    flatten,
+    loads,
+)
+from thinwire.recordings.rules.values import plain_number
 
-MAX_DEPTH = 16
-MAX_FIELDS = 10_000
-MAX_NAME_CHARS = 512
 MAX_SERIES_CHARS = 4096
-
-Fields = dict[str, Any]
 
 _SENML_RELATIVE_BELOW_S = 2**28
 _SENML_VERSION = 10
 _SENML_VALUES = ("v", "vb", "vs", "s")
-_NESTED = frozenset({dict, list})
 
 _WORD = r"(?:[^\\ ,=]|\\.)++"
 _FIELD = rf'({_WORD})=("(?:[^\\"]|\\.)*+"|[^ ,"]++)'
@@ -31,7 +38,6 @@ _LINE = re.compile(
     rf"(?P<fields>{_FIELD}(?:,{_FIELD})*+)(?: ++(?P<time>-?\d++))?"
 )
 _ESCAPED = re.compile(r'\\([ ,="\\])')
-_INTEGER = re.compile(r"-?\d+[iu]")
 
 
 class Record(NamedTuple):
@@ -42,87 +48,58 @@ class Record(NamedTuple):
     """What may stand before each field's name: a measurement, a base name or a topic's level."""
     series: str = ""
     """What tells this sender from others in the same stream."""
-    time: str | Decimal | None = None
-    """The time, where the format has a place for it. A Decimal is SenML's seconds."""
-    tags: Fields | None = None
+    time: object = None
+    """The time, where the format has a place for it."""
+    tags: MutableMapping[str, Any] | None = None
+    kind: Literal["", "senml", "item"] = ""
+
+    @property
+    def labels(self) -> Mapping[str, Any]:
+        """Its tags and its fields."""
+        return ChainMap(self.tags, self.fields) if self.tags else self.fields
 
 
-def decode(payload: bytes, prefix: str) -> list[Record]:
+def decode(payload: bytes, prefix: str, keys: ItemKeys) -> list[Record]:
     """Return the records in a payload. `prefix` is for formats that have none of their own."""
-    try:
-        document = orjson.loads(payload)
-    except orjson.JSONDecodeError:
-        return _decode_text(payload, prefix)
-    return records_of(_lenient_json(payload) if type(document) is list else document, prefix)
-
-
-def records_of(document: Any, prefix: str) -> list[Record]:
-    """Return the records in decoded JSON."""
-    if isinstance(document, dict):
-        return [Record(_flat(document), prefix)]
-    if not isinstance(document, list):
-        return [Record({BARE_FIELD: document}, prefix)]
-    if _is_senml(document):
-        return _senml(document)
-    if all(isinstance(each, dict) for each in document):
-        return [Record(_flat(each), prefix) for each in document]
-    return [Record(_flat({BARE_FIELD: document}), prefix)]
-
-
-def is_relative(senml_time_s: Decimal) -> bool:
-    """Say whether a SenML time counts from now."""
-    return senml_time_s < _SENML_RELATIVE_BELOW_S
-
-
-def _decode_text(payload: bytes, prefix: str) -> list[Record]:
+    with suppress(orjson.JSONDecodeError):
+        if type(document := orjson.loads(payload)) is not list:
+            return records_of(document, prefix, keys)
     try:
         text = payload.decode("utf-8-sig").strip("\0").strip()
     except UnicodeDecodeError as error:
         raise BadData("not text", f"expected UTF-8, got {payload[:60]!r}") from error
     if text[:1] in ("{", "[", '"'):
-        return records_of(_lenient_json(text.encode()), prefix)
-    if "=" not in text:
+        return records_of(loads(text), prefix, keys)
+    if "=" not in text and not text.startswith("# "):
         return [Record({BARE_FIELD: text}, prefix)]
     lines = map(str.strip, text.split("\n"))
     return [_influx(line) for line in lines if line and line[0] != "#"]
 
 
-def _lenient_json(payload: bytes) -> Any:
-    """Slower than orjson, but it reads the NaN that Python writes, and keeps an array's digits."""
-    text = payload.decode().lstrip()
-    try:
-        return json.loads(text, parse_float=Decimal if text[0] == "[" else None)
-    except RecursionError as error:
-        raise _too_deep() from error
-    except (ValueError, ArithmeticError) as error:
-        raise BadData("malformed", f"expected JSON, got {text[:60]!r}: {error}") from error
+def records_of(document: Any, prefix: str, keys: ItemKeys) -> list[Record]:
+    """Return the records in decoded JSON."""
+    if isinstance(document, list):
+        if _is_senml(document):
+            return _senml(document)
+        if all(isinstance(each, dict) for each in document):
+            return [record for each in document for record in records_of(each, prefix, keys)]
+    fields, items = flatten(
+        document if isinstance(document, dict) else {BARE_FIELD: document}, keys
+    )
+    if not items:
+        return [Record(fields, prefix)]
+    # A message's own fields label its items, and give the time of those that have none.
+    time = first_of(fields, keys.time)
+    records = [Record(fields, prefix, kind="item")]
+    for item in items:
+        own, labels = time if item.time is None else item.time, ChainMap(fields, item.labels)
+        records.append(Record(item.fields, item.prefix or prefix, item.prefix, own, labels, "item"))
+    return records
 
 
-def _too_deep() -> BadData:
-    return BadData("too deep", f"JSON is nested more than {MAX_DEPTH} levels deep")
-
-
-def _flat(document: Fields) -> Fields:
-    if len(document) <= MAX_FIELDS and _NESTED.isdisjoint(map(type, document.values())):
-        return document
-    fields: Fields = {}
-    _flatten(document, "", 1, fields)
-    return fields
-
-
-def _flatten(nest: Fields | list[Any], path: str, depth: int, fields: Fields) -> None:
-    if depth > MAX_DEPTH:
-        raise _too_deep()
-    if len(fields) + len(nest) > MAX_FIELDS or len(path) > MAX_NAME_CHARS:
-        raise BadData(
-            "too large",
-            f"expected at most {MAX_FIELDS} fields, with paths of {MAX_NAME_CHARS} characters",
-        )
-    for key, value in nest.items() if isinstance(nest, dict) else enumerate(nest):
-        if type(value) in _NESTED:
-            _flatten(value, f"{path}{key}.", depth + 1, fields)
-        else:
-            fields[f"{path}{key}"] = value
+def is_relative(senml_time_s: Decimal) -> bool:
+    """Say whether a SenML time counts from now."""
+    return senml_time_s < _SENML_RELATIVE_BELOW_S
 
 
 def _is_senml(pack: list[Any]) -> bool:
@@ -135,7 +112,7 @@ def _is_senml(pack: list[Any]) -> bool:
 
 def _senml(pack: list[Fields]) -> list[Record]:
     """Resolve a pack as in RFC 8428: a base field applies until another replaces it."""
-    base: Fields = {"bn": "", "bt": 0, "bver": _SENML_VERSION, "bv": 0, "bs": 0}
+    base: Fields = {"bn": "", "bt": 0, "bver": _SENML_VERSION, "bv": 0, "bs": 0, "bu": ""}
     records: list[Record] = []
     try:
         for entry in pack:
@@ -149,22 +126,23 @@ def _senml(pack: list[Fields]) -> list[Record]:
             if kind is None and "n" not in entry:
                 continue
             value = entry.get(kind or "v", base["bv"] or None)
-            if type(value) in _NESTED:
+            if type(value) in NESTED:
                 raise ValueError("a value is an array or an object")
             if kind in ("v", "s") and value is not None and base[f"b{kind}"]:
                 value = _sum(base[f"b{kind}"], value)
             time = _sum(base["bt"], entry.get("t", 0))
             if not time.is_finite():
                 raise ValueError("a time is not a number")
-            last = records[-1] if records else None
-            if last and (last.time, last.prefix) == (time, prefix) and name not in last.fields:
-                last.fields[name] = value
+            tags = {"u": str(entry.get("u", base["bu"]))}
+            record = Record({name: value}, prefix, prefix, time, tags, "senml")
+            if records and records[-1][1:] == record[1:] and name not in records[-1].fields:
+                records[-1].fields[name] = value
             else:
-                records.append(Record({name: value}, prefix, prefix, time))
+                records.append(record)
     except (TypeError, ValueError, ArithmeticError) as error:
         reason = error if type(error) is ValueError else "a number is not a number"
         raise BadData("malformed", f"cannot resolve SenML: {reason}") from error
-    return sorted(records, key=lambda record: record.time or 0)
+    return sorted(records, key=attrgetter("time"))
 
 
 def _sum(base: object, number: object) -> Decimal:
@@ -186,8 +164,8 @@ def _influx(line: str) -> Record:
             text = _unescape(text[1:-1])
         elif text in ("t", "T", "f", "F"):
             text = text in "tT"
-        elif _INTEGER.fullmatch(text):
-            text = text[:-1]
+        elif (number := plain_number(text.rstrip("iu"))) is not None:
+            text = number
         fields[_unescape(name)] = text
     pairs = sorted(_TAGS.findall(match["tags"]))
     series = ",".join([match["measurement"], *map("=".join, pairs)])
@@ -195,4 +173,4 @@ def _influx(line: str) -> Record:
     if len(series) > MAX_SERIES_CHARS:
         raise BadData("too large", f"a measurement and its tags pass {MAX_SERIES_CHARS} characters")
     prefix = f"{_unescape(match['measurement'])}."
-    return Record(_flat(fields), prefix, series, match["time"], tags)
+    return Record(flatten(fields)[0], prefix, series, match["time"], tags)

@@ -5,22 +5,25 @@ import math
 from collections.abc import Collection, Iterable
 from copy import copy
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from pathlib import Path
 
 from thinwire.bundle.keys import Keys
-from thinwire.bundle.recording_spec import RecordingSpec, parse_recording
+from thinwire.bundle.recording_spec import RecordingSpec, parse_rate, parse_recording
 from thinwire.operators.errors import UserError, suggest
 from thinwire.operators.features.channels import Channel
+from thinwire.recordings.rules.json_fields import ItemKeys
+from thinwire.recordings.rules.values import as_text
 from thinwire.transport.topics import escape
 
 BARE_FIELD = "value"
 """The field that a payload stands for when it is only a value."""
 SITE_LEVEL = "{site}"
 
-_LIKE_RECORDING = ("time", "time_format", "time_zone", "missing")
+_LIKE_RECORDING = ("time", "time_format", "time_zone", "decimal", "missing")
 _INHERITED = (*_LIKE_RECORDING, "site", "site_field", "availability")
 _RULE = ("field", "scale", "offset", "missing", "values")
-_SENSOR = ("topic", "where", "channel", "channels", *_INHERITED)
+_SENSOR = ("topic", "where", "channel", "channels", "rate", "stamped", *_INHERITED)
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +52,10 @@ class Sensor:
     availability: tuple[str, ...] = ()
     spec: RecordingSpec = dataclasses.field(default_factory=RecordingSpec)
     """Its time, missing markers and the field that holds the site."""
+    rate: Fraction | None = None
+    """Samples a second, if its arrays are blocks of samples."""
+    stamps_last: bool = False
+    """Whether a block's time is that of its last sample."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +64,7 @@ class Mapping:
 
     sensors: tuple[Sensor, ...] = ()
     default: Sensor = dataclasses.field(default_factory=Sensor)
+    items: ItemKeys = dataclasses.field(default_factory=ItemKeys)
 
     @property
     def filters(self) -> tuple[str, ...]:
@@ -96,7 +104,7 @@ def load_mapping(path: Path | str, channels: Iterable[Channel | str]) -> Mapping
     known = [Channel(each) if isinstance(each, str) else each for each in channels]
     by_name = {channel.name: channel for channel in known}
     top = Keys.read(Path(path))
-    top.allow("sensors", *_INHERITED)
+    top.allow("sensors", "items", *_INHERITED)
     default, tables = _settings(top, Sensor()), top.table("sensors")
     sensors, readers = [], dict[tuple[str | None, str], str]()
     for name in tables.values:
@@ -112,7 +120,17 @@ def load_mapping(path: Path | str, channels: Iterable[Channel | str]) -> Mapping
                     f'"{rule.channel}" already comes from sensors.{first}. Give it to one sensor, '
                     "or give each sensor its site.",
                 )
-    return Mapping(tuple(sensors), default)
+    return Mapping(tuple(sensors), default, _item_keys(top.table("items")))
+
+
+def _item_keys(keys: Keys) -> ItemKeys:
+    keys.allow(*(field.name for field in dataclasses.fields(ItemKeys)))
+    given = {key: keys.texts(key) for key in keys.values if key != "good"}
+    if (good := keys.values.get("good")) is not None:
+        given["good"] = tuple(
+            as_text(it).lower() for it in (good if type(good) is list else [good])
+        )
+    return ItemKeys(**given)
 
 
 def overlay(base: RecordingSpec, top: RecordingSpec) -> RecordingSpec:
@@ -123,6 +141,7 @@ def overlay(base: RecordingSpec, top: RecordingSpec) -> RecordingSpec:
         time_format=top.time_format or (None if top.time else base.time_format),
         time_zone=top.time_zone or base.time_zone,
         site=top.site or base.site,
+        decimal=top.decimal or base.decimal,
         missing=base.missing + top.missing,
     )
 
@@ -171,17 +190,14 @@ def _sensor(keys: Keys, default: Sensor, channels: dict[str, Channel]) -> Sensor
         topic=None if topic is None else _topic(keys, "topic", topic),
         where=tuple((key, as_text(value)) for key, value in where.values.items()),
         rules=tuple(rules),
+        rate=parse_rate(keys),
+        stamps_last=keys.choice("stamped", ("first", "last"), "first") == "last",
     )
     if SITE_LEVEL not in (topic or ""):
         return sensor
     if "site" in keys.values:
         raise keys.error("site", f"the site already comes from {SITE_LEVEL} in the topic.")
     return replace(sensor, site=None)
-
-
-def as_text(value: object) -> str:
-    """Spell a field's value as JSON does, without quotes."""
-    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _topic(keys: Keys, key: str, topic: str) -> str:

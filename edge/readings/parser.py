@@ -1,7 +1,10 @@
 """From live messages, as sensors really send them, to readings of a node's channels."""
 
-from collections import Counter
-from collections.abc import Sequence
+import re
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -13,6 +16,7 @@ from thinwire.edge.readings.mapping import BARE_FIELD, SITE_LEVEL, Mapping, cove
 from thinwire.edge.readings.sources import MAX_MESSAGE_BYTES, Message, too_large
 from thinwire.operators.errors import BadData, UserError
 from thinwire.operators.features.channels import UNTIL_CHANGE, Channel
+from thinwire.recordings.rules.values import as_text
 from thinwire.transport.topics import escape
 
 MAX_UNPLACED = 200
@@ -20,6 +24,7 @@ MAX_TOPIC_CHARS = 1024
 _MAX_REMEMBERED = 100_000
 _TOPICS_KEPT = 4096
 _NO_MESSAGE = Message(None, b"")
+_SAMPLE = re.compile(r"(.*?)\.([0-9]{1,5})(\..*)?", re.DOTALL)
 
 
 class Reading(NamedTuple):
@@ -53,6 +58,7 @@ class Parser:
         self._routes = [Route(sensor, channels, mapped, recording) for sensor in mapping.sensors]
         self._default = Route(mapping.default, channels, mapped, recording)
         self._recording = recording
+        self._items = replace(mapping.items, time=(*recording.time[:1], *mapping.items.time))
         self._lasting = frozenset(c.name for c in channels if c.hold_ticks >= UNTIL_CHANGE)
         self._presences: dict[Route, dict[str | None, Presence]] = {}
         self._senders: dict[tuple[str | None, str], str] = {}
@@ -71,7 +77,7 @@ class Parser:
         if isinstance(item, bytes):
             item = Message(None, item)
         if not isinstance(item, Message):
-            return self._read_all(records_of(item, ""), self._topic(None), _NO_MESSAGE)
+            return self._read_all(records_of(item, "", self._items), self._topic(None), _NO_MESSAGE)
         if len(item.payload) > MAX_MESSAGE_BYTES:
             raise too_large("a message")
         topic = self._topic(item.topic)
@@ -79,7 +85,7 @@ class Parser:
             return self._announce(item.topic, item.payload, topic.watchers)
         if item.topic is None and not item.payload.strip():
             return []
-        return self._read_all(decode(item.payload, topic.prefix), topic, item)
+        return self._read_all(decode(item.payload, topic.prefix, self._items), topic, item)
 
     def _look_up(self, topic: str | None) -> _Topic:
         if topic is None:
@@ -111,15 +117,19 @@ class Parser:
     def _read(self, record: Record, topic: _Topic, message: Message, into: list[Reading]) -> None:
         if self._recording.channel in record.fields and not topic.routes:
             record = self._widen(record)
+        if self._recording.device and all(it in record.labels for it in self._recording.device):
+            device = "_".join(as_text(record.labels[it]).strip() for it in self._recording.device)
+            record = record._replace(prefix=f"{device}.")
         claimed = topic.routes and [route for route in topic.routes if route.claims(record)]
         unplaced: list[str] | None = None
         placed = False
         for route in claimed or (self._default,):
-            layout = route.layout(record)
-            if layout.readers:
-                placed = True
-                into += self._reading(route, layout, record, message, unplaced is None)
-            names = layout.unplaced
+            names: list[str] = []
+            for sample, layout, time_ns in self._samples(route, record, message):
+                if layout.readers:
+                    placed = True
+                    into += self._reading(route, layout, sample, time_ns, message, unplaced is None)
+                names = layout.unplaced
             unplaced = names if unplaced is None else sorted({*unplaced} & {*names})
         if not placed and not record.prefix and list(record.fields) == [BARE_FIELD]:
             got = str(record.fields[BARE_FIELD])[:60]
@@ -127,9 +137,38 @@ class Parser:
         for name in (unplaced or ())[:MAX_UNPLACED]:
             if name in self.unplaced or len(self.unplaced) < MAX_UNPLACED:
                 self.unplaced[name] += 1
-        if not placed:
+        if not placed and (record.tags or record.kind != "item"):
             names = [name[:40] for name in (unplaced or ())[:5]]
             self._skip("no known channel", f"{message.topic or 'a line'} has only {names}")
+
+    def _samples(
+        self, route: Route, record: Record, message: Message
+    ) -> Iterator[tuple[Record, FieldRoles, int | None]]:
+        """Yield a record with its time, and then each sample of its arrays if they are blocks."""
+        samples: dict[int, dict[str, Any]] = defaultdict(dict)
+        if rate := route.sensor.rate:
+            single = {}
+            for name, value in record.fields.items():
+                if match := _SAMPLE.fullmatch(name):
+                    samples[int(match[2])][match[1] + (match[3] or "")] = value
+                else:
+                    single[name] = value
+            record = record._replace(fields=single)
+        layout = route.layout(record)
+        is_timed = (layout.readers or samples) and not message.retained
+        time_ns = route.time_ns(record, layout, message) if is_timed else None
+        yield record, layout, time_ns
+        if rate and samples:
+            stamped = max(samples) if time_ns is None or route.sensor.stamps_last else 0
+            if time_ns is None:
+                time_ns = message.arrived.wall_ns if message.arrived else time.time_ns()
+            for index, fields in sorted(samples.items()):
+                sample = record._replace(fields=fields, tags=dict(record.labels))
+                yield (
+                    sample,
+                    route.layout(sample),
+                    time_ns + round((index - stamped) * 10**9 / rate),
+                )
 
     def _widen(self, record: Record) -> Record:
         """Make a row of a long table, such as entity_id and state, a field of that name."""
@@ -139,12 +178,17 @@ class Parser:
         return record._replace(fields=fields)
 
     def _reading(
-        self, route: Route, layout: FieldRoles, record: Record, message: Message, is_first: bool
+        self,
+        route: Route,
+        layout: FieldRoles,
+        record: Record,
+        time_ns: int | None,
+        message: Message,
+        is_first: bool,
     ) -> list[Reading]:
         site = site_in(route.sensor.topic, message.topic) or route.sensor.site
         if (site := site or route.site(record, layout)) is not None:
             _check_site(site)
-        time_ns = None if message.retained else route.time_ns(record, layout, message)
         values = self._values(layout, record)
         if not is_first:
             values = {name: value for name, value in values.items() if name not in layout.by_name}
@@ -164,17 +208,21 @@ class Parser:
         return [Reading(site, time_ns, values)] if values else []
 
     def _values(self, layout: FieldRoles, record: Record) -> Values:
-        fields = record.fields
+        fields, unit = record.fields, record.kind == "senml" and record.labels["u"]
         values: Values = {
             channel: raw for channel, field in layout.plain if type(raw := fields[field]) is float
         }
-        if len(values) < len(layout.readers):
-            for field, reader in layout.readers:
+        for field, reader in layout.readers if unit or len(values) < len(layout.readers) else ():
+            try:
+                if unit:
+                    values.pop(reader.channel, None)
+                    reader.keep_unit(unit, f"{fields[field]} {unit}")
                 if reader.channel not in values:
-                    try:
-                        values[reader.channel] = reader.read(fields[field])
-                    except BadData as error:
-                        self._skip(error.cause, str(error))
+                    value = values[reader.channel] = reader.read_field(fields[field])
+                    if reader.categories and value == len(reader.categories):
+                        self._skip("unseen category", f"{reader.channel}: {fields[field]!r:.60}")
+            except BadData as error:
+                self._skip(error.cause, f"{reader.channel}: {error}")
         return values
 
     def _keep_to_one_sender(

@@ -3,9 +3,8 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
-from fnmatch import fnmatch
-from functools import cached_property
+from functools import cached_property, reduce
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -13,16 +12,17 @@ import polars as pl
 
 from thinwire.bundle.recording_spec import RecordingSpec
 from thinwire.operators.errors import UserError
-from thinwire.recordings.columns.cells import find_decimal_marks, plain_numbers, runs
+from thinwire.recordings.columns.cells import plain_numbers
 from thinwire.recordings.columns.local_time import settle_repeats, to_utc
 from thinwire.recordings.columns.times import Clock
-from thinwire.recordings.ordering.stash import Stash, Ticket
-from thinwire.recordings.tables.table import ROW, Table
+from thinwire.recordings.ordering.spool import Spool
+from thinwire.recordings.rules.times import MAX_NS
+from thinwire.recordings.rules.values import shown_decimal
+from thinwire.recordings.tables.table import BROKEN, ROW, Table
 
 DEFAULT_SITE = "default"
 UNREADABLE_TIME = "unreadable time"
-
-_MAX_NS = 2**63
+BROKEN_LINE = "broken line"
 
 Counted = Counter[tuple[str, ...]]
 """How many rows each series has had, where times come from a rate."""
@@ -35,8 +35,7 @@ class Origin(NamedTuple):
     channel: str
 
 
-@dataclass(frozen=True, slots=True)
-class Chunk:
+class Chunk(NamedTuple):
     """Usable rows of a table."""
 
     keys: pl.DataFrame
@@ -59,14 +58,17 @@ class TableLayout:
     def __init__(self, table: Table, spec: RecordingSpec, step_ns: int | None) -> None:
         self.table, self._spec = table, spec
         self.clock = None if spec.rate else Clock(table, spec, step_ns)
-        named = {"site": spec.site, "device": spec.device, "channel": spec.channel}
-        self._keys = {key: table.column(name, key) for key, name in named.items() if name}
-        self._key_columns = [*(self.clock.columns if self.clock else ()), *self._keys.values()]
+        named = {"site": [spec.site], "device": spec.device, "channel": [spec.channel]}
+        self._keys = {
+            key: [table.column(name, key) for name in names if name]
+            for key, names in named.items()
+            if any(names)
+        }
+        times = self.clock.columns if self.clock else ()
+        self._key_columns = list(dict.fromkeys(chain(times, *self._keys.values())))
         self._by = [key for key in Origin._fields if key in self._keys]
         self._from_name = self._match_file_name()
-        name = table.path.name if table.path else ""
-        self.zone = next((zone for glob, zone in spec.time_zone if fnmatch(name, glob)), None)
-        others = [name for name in table.schema if name not in self._key_columns]
+        self.others = others = [name for name in table.schema if name not in self._key_columns]
         self._values = [table.column(spec.value, "value")] if spec.value else others
         target = table.names.find(spec.target) if spec.target else None
         self._target = target if target in others else None
@@ -74,10 +76,10 @@ class TableLayout:
         """After `survey`, a column of text that is all plain numbers counts as Float64."""
         self._counted = Counted()
         """As it stood before this table."""
-        self._stashed: tuple[Stash, list[tuple[Ticket, Ticket]]] | None = None
-        """The keys and cells of each chunk of a text file."""
-        self._numbers: set[str] = set()
-        """The columns whose spelling the stash has lost."""
+        self.spool = Spool()
+        """The keys and cells of a text file, which is parsed only once."""
+        self._kept, self._numbers = set[str](), set[str]()
+        """The columns in the spool, and those of them whose spelling is lost."""
 
     @property
     def has_origins(self) -> bool:
@@ -98,9 +100,11 @@ class TableLayout:
         columns[self._target] = self._target
         return columns if self.has_origins else {name: name for name in self._values}
 
-    def decimal(self, column: str) -> str | None:
-        """Return a column's decimal mark, if anything shows it."""
-        return self._spec.decimal or self._decimal_marks.get(column)
+    def decimal(self, column: str, channel: str) -> str | None:
+        """Return the decimal mark that a column shows, or is stated, or all the others show."""
+        others = {*self._decimal_marks.values()}
+        shared = others.pop() if len(others) == 1 else None
+        return self._decimal_marks.get(column) or self._spec.decimal_of(channel) or shared
 
     def origins(self, keys: pl.DataFrame) -> list[Origin]:
         """Return the different origins of some rows, in the order in which they first come."""
@@ -120,34 +124,32 @@ class TableLayout:
             yield self._origin(names), Chunk(keys.slice(start, size), cells.slice(start, size))
             start += size
 
-    def survey(self, counted: Counted, counts: ReadCounts, stash: Stash) -> Iterator[pl.DataFrame]:
+    def survey(self, counted: Counted, counts: ReadCounts) -> Iterator[pl.DataFrame]:
         """Yield the keys of the rows that can be placed, in the first pass over the table.
 
-        `counted` carries rows at a rate from file to file. Text is parsed here once and for all,
-        and kept in `stash` for the later passes.
+        `counted` carries rows at a rate from file to file.
         """
-        self._counted = counted.copy() if self.clock is None else Counted()
+        self._counted = counted.copy()
         if not self.table.is_text:
             yield from (chunk.keys for chunk in self._parsed((), (), counted, counts))
             return
         columns = list(dict.fromkeys([*self._values, *filter(None, [self._target])]))
-        self._numbers, tickets = self._find_numbers(), []
+        self._kept, self._numbers = set(columns), self._find_numbers()
         throughout = set(self._numbers)
-        for chunk in self._parsed(columns, self._numbers, counted, counts):
-            tickets.append((stash.put(chunk.keys), stash.put(chunk.cells[[*columns, ROW]])))
-            throughout &= {cells.name for cells in chunk.cells if cells.dtype.is_float()}
-            yield chunk.keys
-        self._stashed = stash, tickets
+        for keys, cells in self._parsed(columns, self._numbers, counted, counts):
+            self.spool.add(cells[[*columns, ROW]].hstack(keys.rename("\0{}".format)))
+            throughout &= {own.name for own in cells if own.dtype.is_float()}
+            yield keys
         self.schema |= dict.fromkeys(throughout, pl.Float64())
 
     def chunks(self, columns: Sequence[str], spelt: Collection[str]) -> Iterator[Chunk]:
         """Yield the rows that `survey` placed. Cells of the columns in `spelt` stay as written."""
-        if self._stashed is None or not self._numbers.isdisjoint(spelt):
+        if not (self._kept and self._kept >= {*columns} and self._numbers.isdisjoint(spelt)):
             yield from self._parsed(columns, (), self._counted.copy(), ReadCounts())
             return
-        stash, tickets = self._stashed
-        for keys, cells in tickets:
-            yield Chunk(stash.get(keys), stash.get(cells, [*dict.fromkeys(columns), ROW]))
+        keys = {f"\0{key}": key for key in ("site", "time", *self._by)}
+        for rows in self.spool.frames([*dict.fromkeys(columns), ROW, *keys]):
+            yield Chunk(rows[list(keys)].rename(keys), rows)
 
     def _origin(self, names: Sequence[str]) -> Origin:
         fixed = {"device": self._from_name.get("device", ""), "channel": ""}
@@ -160,18 +162,14 @@ class TableLayout:
         texts = [name for name in self._values if self.table.schema[name] == pl.String]
         plain = plain_numbers(self.table.sample(texts))
         declared = {*map(self.table.names.find, self._spec.text)}
-        return {name for name in plain if name not in declared and self.decimal(name) != ","}
+        return {name for name in plain if name not in declared and self.decimal(name, name) != ","}
 
     def _parsed(
         self, columns: Sequence[str], numbers: Collection[str], counted: Counted, counts: ReadCounts
     ) -> Iterator[Chunk]:
         wanted = list(dict.fromkeys([*self._key_columns, *columns]))
-        for cells in self.table.chunks(wanted, numbers):
-            chunk = self._place(cells, counted, counts)
-            del cells
-            if chunk.keys.height:
-                yield chunk
-            del chunk
+        placed = (self._place(it, counted, counts) for it in self.table.chunks(wanted, numbers))
+        return (chunk for chunk in placed if chunk.keys.height)
 
     def _place(self, cells: pl.DataFrame, counted: Counted, counts: ReadCounts) -> Chunk:
         keys = self._read_names(cells)
@@ -182,17 +180,23 @@ class TableLayout:
             times, zoneless = self.clock.read(cells)
             faults = {UNREADABLE_TIME: times.is_null(), **faults}
             if times.has_nulls():
-                faults = {"no time": (self.clock.text(cells) == "").fill_null(True), **faults}
+                text = self.clock.text(cells)
+                is_header = (text == " ".join(self.clock.columns)).fill_null(False)
+                faults = {
+                    "repeated header": is_header,
+                    "no time": (text == "").fill_null(True),
+                } | faults
             counts.zoned |= (~zoneless & times.is_not_null()).any()
-            if self.zone:
+            if (zone := self.clock.zone) and zoneless.any():
                 later = cells[ROW].replace_strict(
                     self._later, default=None, return_dtype=pl.Boolean
                 )
-                times = to_utc(times, self.zone, later).zip_with(zoneless, times)
+                times = to_utc(times, zone, later).zip_with(zoneless, times)
                 faults["local time that a change of clocks skips or repeats"] = times.is_null()
             else:
                 counts.zoneless |= (zoneless & times.is_not_null()).any()
         keys = keys.with_columns(times.alias("time"))
+        faults = {BROKEN_LINE: cells[BROKEN], **faults} if self.table.is_text else faults
         if not any(fault.any() for fault in faults.values()):
             return Chunk(keys, cells)
         usable = pl.repeat(True, cells.height, eager=True)
@@ -206,7 +210,7 @@ class TableLayout:
         return Chunk(keys.filter(usable), cells.filter(usable))
 
     def _read_names(self, cells: pl.DataFrame) -> pl.DataFrame:
-        names = {key: _as_names(cells[column]) for key, column in self._keys.items()}
+        names = {key: _as_names(cells[columns]) for key, columns in self._keys.items()}
         if "site" not in names:
             site = self._from_name.get("site", DEFAULT_SITE)
             names["site"] = pl.repeat(site, cells.height, eager=True)
@@ -222,26 +226,32 @@ class TableLayout:
             numbers[rows["index"].to_numpy()] = counted[series] + np.arange(rows.height)
             counted[series] += rows.height
         whole_ns, part_ns = divmod(10**9 / self._spec.rate, 1)
-        if int(numbers.max(initial=1)) * whole_ns >= _MAX_NS:
+        if int(numbers.max(initial=1)) * whole_ns >= MAX_NS:
             raise UserError(f"{self.table.label}: at recording.rate the rows span centuries.")
         return pl.Series(numbers * whole_ns + np.round(numbers * float(part_ns)).astype(np.int64))
 
     @cached_property
     def _later(self) -> dict[int, bool]:
-        assert self.zone is not None
-        return settle_repeats(self._local_times(), self.zone)
+        clock = self.clock
+        assert clock is not None
 
-    def _local_times(self) -> Iterator[pl.DataFrame]:
-        assert self.clock is not None
-        for cells in self.table.chunks(list(dict.fromkeys(self._key_columns))):
-            times, zoneless = self.clock.read(cells)
+        def local_times(cells: pl.DataFrame) -> pl.DataFrame:
+            times, zoneless = clock.read(cells)
             rows = self._read_names(cells).with_columns(cells[ROW], time=times)
-            yield rows.filter(zoneless & times.is_not_null())
+            return rows.filter(zoneless & times.is_not_null())
+
+        return settle_repeats(map(local_times, self.table.chunks(self._key_columns)), str(clock.zone))
 
     @cached_property
     def _decimal_marks(self) -> dict[str, str]:
-        texts = [name for name in self._values if self.table.schema[name] == pl.String]
-        return find_decimal_marks(self.table.sample(texts))
+        sample = self.table.sample(
+            [it for it in self._values if self.table.schema[it] == pl.String]
+        )
+        texts = [cells for cells in sample if cells.dtype == pl.String]
+        if not self._spec.decimal and not (texts and pl.concat(texts).str.contains(r"\d,\d").any()):
+            return {}
+        marked = (cells.filter(cells.str.contains("[.,]")) for cells in texts)
+        return {cells.name: mark for cells in marked if (mark := shown_decimal(cells))}
 
     def _match_file_name(self) -> dict[str, str]:
         pattern, path = self._spec.files, self.table.path
@@ -264,11 +274,15 @@ class TableLayout:
         return match.groupdict()
 
 
-def _as_names(cells: pl.Series) -> pl.Series:
-    if cells.dtype.is_nested():
-        raise UserError(f'column "{cells.name}": expected names, got {cells.dtype}.')
-    names, repeats = runs(cells)
-    if names.dtype.is_float():
-        names = names.fill_nan(None).cast(pl.String).str.strip_suffix(".0")
-    names = names.cast(pl.String).str.strip_chars().replace("", None)
-    return names.gather(pl.Series(np.arange(len(names), dtype=np.uint32).repeat(repeats)))
+def _as_names(columns: pl.DataFrame) -> pl.Series:
+    parts = []
+    for cells in columns:
+        if cells.dtype.is_nested():
+            raise UserError(f'column "{cells.name}": expected names, got {cells.dtype}.')
+        runs = cells.rle().struct  # Names come in long ones.
+        names = runs["value"]
+        if names.dtype.is_float():
+            names = names.fill_nan(None).cast(pl.String).str.strip_suffix(".0")
+        names = names.cast(pl.String).str.strip_chars().replace("", None)
+        parts.append(names.gather(np.arange(len(names), dtype=np.uint32).repeat(runs["len"])))
+    return reduce(lambda before, after: before + "_" + after, parts)

@@ -1,10 +1,12 @@
 """Local times with no zone, through the hour that a change of clocks repeats or skips."""
 
 from collections.abc import Iterable
+from datetime import timezone
 
 import numpy as np
 import polars as pl
 
+from thinwire.bundle.recording_spec import find_zone
 from thinwire.operators.blocks import Ints
 from thinwire.recordings.tables.table import ROW
 
@@ -13,6 +15,8 @@ _DAY_NS = 86_400 * 10**9
 
 def to_utc(local_ns: pl.Series, zone: str, later: pl.Series | None = None) -> pl.Series:
     """Return UTC nanoseconds: null if skipped, or if repeated and `later` does not say."""
+    if isinstance(fixed := find_zone(zone), timezone):
+        return local_ns - int(fixed.utcoffset(None).total_seconds()) * 10**9
     choice = pl.lit("null")
     if later is not None:
         choices = {True: "latest", False: "earliest"}

@@ -1,23 +1,22 @@
-"""From a table's time columns to nanoseconds since the Unix epoch."""
+"""A table's time columns. The rules find each spelling, and polars reads it in bulk."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from fnmatch import fnmatch
+from functools import partial
 
 import numpy as np
 import polars as pl
 
-from thinwire.bundle.recording_spec import TIME_UNITS_NS, RecordingSpec
-from thinwire.operators.errors import UserError
+from thinwire.bundle.recording_spec import TIME_UNITS_NS, RecordingSpec, find_zone
+from thinwire.operators.errors import BadData, UserError
+from thinwire.recordings.rules import times as rules
+from thinwire.recordings.rules.zones import zone_stated
 from thinwire.recordings.tables.table import Table
 
-MAX_SPELLINGS = 32
-"""How many ways of writing a time are tried on one chunk."""
-
-_MAX_NS = 9 * 10**18
-_EXCEL_EPOCH_DAYS = 25_569
 _EPOCH_SECONDS = (6e8, 4.2e9)
 """From 1989 to 2103: the numbers whose size gives their unit."""
-
 _NAME = re.compile(
     r"(?:^|[^a-z])(?:time|timestamp|datetime|date|ts|t|epoch|millis|micros|seconds|elapsed)"
     r"(?:[^a-z]|$)|^last_(?:changed|updated)"
@@ -25,53 +24,37 @@ _NAME = re.compile(
 _WHOLE_NAMES = ("timestamp", "time", "datetime", "_time", "ts", "last_changed")
 _UNIT_NAMES = {"ms": "ms|millis.*", "us": "us|micros.*", "ns": "ns|nanos.*", "s": "s|sec.*"}
 _CALENDAR = ("year", "month", "day", "hour", "minute", "second")
-
-# A group's name is the strftime directive that reads it.
-_YEAR = r"(?:(?P<Y>\d{4})|(?P<y>\d\d))(?!\d)"
-_NUMERIC_DATE = rf"(?P<first>\d\d?)[-/](?P<second>\d\d?)[-/]{_YEAR}"
-_DATES = (
-    r"(?P<Y>\d{4})[-/. ](?P<m>\d\d?)[-/. ](?P<d>\d\d?)",
-    _NUMERIC_DATE,
-    rf"(?P<d>\d\d?)\.(?P<m>\d\d?)\.{_YEAR}",
-    rf"(?P<d>\d\d?)[-./ ]+(?P<B>[a-z]{{3,9}})[-,/ ]+{_YEAR}",
-    rf"(?P<B>[a-z]{{3,9}}) +(?P<d>\d\d?),? {_YEAR}",
-    r"(?P<Y>(?:19|20)\d\d)(?P<m>[01]\d)(?P<d>[0-3]\d)",
-)
-_CLOCK = (
-    r"(?:[T_, ]*(?P<H>\d\d?)(?:[:. ]?(?P<M>\d\d?)(?:[:. ]?(?P<S>\d\d?)(?P<f>\.\d+)?)?)?"
-    r"(?: ?(?P<p>[ap]m))?)?(?: ?(?P<z>Z|UTC|GMT|[+-]\d\d(?::?\d\d)?))?"
-)
-_SPELLINGS = [re.compile(rf"(?:(?P<A>[a-z]{{3,9}}),? )?{date}{_CLOCK}", re.I) for date in _DATES]
-_TIME_OF_DAY = re.compile(r"\d\d?:\d\d(:\d\d([.,]\d+)?)?( ?[ap]m)?", re.IGNORECASE)
+_TIME_OF_DAY = re.compile(r"\d\d?(:\d\d(:\d\d([.,]\d+)?)?|\.[0-5]\d\.[0-5]\d)( ?[ap]m)?", re.I)
+_ZONE_LABEL = re.compile(r"time.?zone|\btz\b|(?:utc|gmt).?offset", re.IGNORECASE)
 
 
 def find_time_columns(table: Table) -> tuple[str, ...]:
     """Return the columns that hold the time, going by their cells and then by their names."""
-    kinds = {name: kind for name, kind in table.schema.items() if not kind.is_numeric()}
-    sample = table.sample([name for name, kind in kinds.items() if _is_timelike(kind)]).head(50)
-    dates: list[str] = []
-    clocks: list[str] = []
-    whole: list[str] = []
+    kinds = (pl.String, pl.Datetime, pl.Date, pl.Time)
+    sample = table.sample([name for name, kind in table.schema.items() if kind in kinds]).head(50)
+    timed: dict[str, bool] = {}
+    clocks, zones = [], []
     for cells in sample:
-        if cells.cast(pl.String).cast(pl.Float64, strict=False).null_count() == cells.null_count():
-            continue
-        texts = [text for text in _as_text([cells]).drop_nulls() if not text.isdigit()]
-        matches = [match for match in map(_match, texts) if match]
-        if 2 * len(matches) > len(texts):
-            timed = any(
-                match["H"] and match["H"].strip("0") + (match["M"] or "").strip("0")
-                for match in matches
-            )
-            (whole if timed else dates).append(cells.name)
-        elif 2 * sum(bool(_TIME_OF_DAY.fullmatch(text)) for text in texts) > len(texts):
+        texts = [text for text in as_text([cells]).drop_nulls() if not text.isdigit()]
+        if 2 * sum(bool(_TIME_OF_DAY.fullmatch(text)) for text in texts) > len(texts):
             clocks.append(cells.name)
-    if dates and clocks and not whole:
-        return dates[0], clocks[0]
+        if 2 * len(shapes := list(filter(None, map(_shape, texts)))) > len(texts):
+            timed[cells.name] = any(re.search(r"[ T]0?[1-9]\d?:|:0?[1-9]", it) for it in texts)
+            timed[cells.name] &= any("%M" in pattern for pattern, _ in shapes)
+        elif _ZONE_LABEL.search(cells.name):
+            zones.append(cells.name)
+    whole = [name for name in timed if timed[name]]
+    dates = [name for name in timed if name not in clocks] or list(timed)
+    if dates and not whole and (clock := next((it for it in clocks if it != dates[0]), None)):
+        return dates[0], clock, *zones[:1]
     usual = [name for name in map(table.names.find, _WHOLE_NAMES) if name]
     if whole or dates:
         chosen = min(whole or dates, key=lambda name: name not in usual)
         hour = table.names.find("hour") if not whole and chosen not in usual else None
-        return (chosen, hour) if hour else (chosen,)
+        is_local = (
+            chosen in whole and not (_shape(as_text([sample[chosen]]).mode()[0] or "") or "  ")[1]
+        )
+        return (chosen, hour) if hour else (chosen, *zones[:is_local])
     calendar = [table.names.find(part) for part in _CALENDAR]
     if (count := [*calendar, None].index(None)) >= 3:
         return tuple(filter(None, calendar[:count]))
@@ -86,140 +69,109 @@ def find_time_columns(table: Table) -> tuple[str, ...]:
     )
 
 
-def _is_timelike(dtype: pl.DataType) -> bool:
-    return dtype in (pl.String, pl.Datetime, pl.Date, pl.Time)
+_shape = partial(rules.pattern_of, order="dmy")
 
 
-def _match(text: str) -> re.Match[str] | None:
-    return next(filter(None, (spelling.fullmatch(text) for spelling in _SPELLINGS)), None)
-
-
-def _as_text(columns: Iterable[pl.Series]) -> pl.Series:
+def as_text(columns: Iterable[pl.Series]) -> pl.Series:
+    """Return times as they are written, with the cells of several columns joined by a space."""
     joined = None
     for cells in columns:
         text = cells.dt.to_string("%T%.f") if cells.dtype == pl.Time else cells.cast(pl.String)
         text = text.str.strip_suffix(".0") if cells.dtype.is_float() else text.str.strip_chars()
         # A date from pandas or a spreadsheet comes with a midnight that the next column replaces.
-        joined = text if joined is None else joined.str.replace(r" 00:00[:.0]*$", "") + " " + text
+        if joined is not None and text.str.contains(r"^\d").any():
+            joined = joined.str.replace(r" 00:00[:.0]*$", "")
+        joined = text if joined is None else joined + " " + text
     assert joined is not None
     return joined
 
 
-def settle_day_first(clocks: Sequence["Clock"]) -> None:
-    """Decide for dates such as 03/04/2024 which part is the day, from any row that shows it."""
-    doubtful = [clock for clock in clocks if clock.has_numeric_dates]
-    example = None
+def settle_date_order(clocks: Sequence["Clock"]) -> None:
+    """Decide for dates such as 03/04/2024 which part is the day, from any rows that show it."""
+    doubtful = [clock for clock in clocks if clock.doubtful]
+    dates: set[rules.DateParts] = set()
+    orders: list[str] = []
     for clock in doubtful:
-        for texts in clock.texts():
-            parts = texts.str.extract_groups(_NUMERIC_DATE.removesuffix(r"(?!\d)")).struct
-            first, second = (parts[name].cast(pl.Int32) for name in ("first", "second"))
-            # In 17/12/22, 17/12/23, 17/12/24 the year may well come first.
-            year_first = parts["y"].drop_nulls().n_unique() > first.drop_nulls().n_unique()
-            if (year_first or (first != second).any()) and example is None:
-                example = clock, texts.filter(year_first | (first != second)).drop_nulls()[0]
-            if year_first:
+        for chunk in clock.table.chunks(clock.columns):
+            found = clock.text(chunk).str.extract_groups(rf"^\D*{rules.DOUBTFUL_DATE}")
+            dates.update(found.struct.unnest().drop_nulls().unique().iter_rows())
+            if len(dates) > 12 and len(orders := rules.date_orders(dates)) == 1:
                 break
-            days = int((first > 12).sum()), int((second > 12).sum())
-            if any(days):
-                for each in doubtful:
-                    each.day_first = days[0] > days[1]
-                return
-    if example:
-        clock, text = example
-        raise UserError(
-            f'{clock.where}: no row settles which part of "{text}" is the day. Set '
-            f'recording.time_format to "{_pattern(text, True)}" or "{_pattern(text, False)}".'
-        )
-
-
-def _quick_pattern(text: str, day_first: bool) -> str | None:
-    """Return a pattern of fixed width if there is one, which polars reads several times faster."""
-    pattern, match = _pattern(text, day_first), _match(text)
-    if pattern is None or match is None:
-        return None
-    if (digits := len(match["f"] or ".") - 1) in (3, 6, 9):
-        pattern = pattern.replace("%.f", f".%{digits}f")
-    return pattern.replace("%#z", match["z"]) if match["z"] in ("Z", "+00:00") else pattern
-
-
-def _pattern(text: str, day_first: bool) -> str | None:
-    """Return the strftime pattern that reads `text`."""
-    if (match := _match(text)) is None:
-        return None
-    directives = {"first": "d", "second": "m"} if day_first else {"first": "m", "second": "d"}
-    directives |= {"f": ".f", "z": "#z", "H": "I" if match["p"] else "H"}
-    found = [name for name, part in match.groupdict().items() if part]
-    for name in sorted(found, key=match.start, reverse=True):
-        directive = directives.get(name, name)
-        if name in "AB" and len(match[name]) == 3:
-            directive = name.lower()
-        text = f"{text[: match.start(name)]}%{directive}{text[match.end(name) :]}"
-    return text
+    for clock in doubtful:
+        orders = rules.date_orders(dates)
+        shown = ["dmy", "mdy", "ymd"][: 2 + ("ymd" in orders)] if orders[1:] else orders
+        patterns = [(rules.pattern_of(clock.doubtful, order) or "?")[0] for order in shown]
+        if orders[1:]:
+            choices = '" or "'.join(patterns)
+            raise UserError(
+                f'{clock.where}: no row settles which part of "{clock.doubtful}" is the day. '
+                f'Set recording.time_format to "{choices}".'
+            )
+        clock.format = patterns[0]
 
 
 class Clock:
     """Reads the times of one table."""
 
     def __init__(self, table: Table, spec: RecordingSpec, step_ns: int | None) -> None:
-        self._table = table
+        self.table = table
         named = tuple(table.column(name, "time") for name in spec.time)
         self.columns = named or find_time_columns(table)
         self.where = f'{table.label}: column "{" + ".join(self.columns)}"'
-        self.day_first = True
-        self.unit: str | None = None
-        self.has_numeric_dates = False
-        self._format = spec.time_format
-        dtype = table.schema[self.columns[0]]
-        if dtype.is_nested():
+        self.format = spec.time_format
+        self.is_plain = False
+        """Whether a device would find `format` from any one time, as an epoch number's unit."""
+        self.doubtful = ""
+        """A time whose day and month only the other rows can tell apart."""
+        name = table.path.name if table.path else ""
+        headings = [*self.columns, *filter(_ZONE_LABEL.search, table.titles)]
+        zones = [*map(zone_stated, headings), *(z for it, z in spec.time_zone if fnmatch(name, it))]
+        self.zone = next(filter(None, zones), None)
+        if (dtype := table.schema[self.columns[0]]).is_nested():
             raise UserError(f"{self.where}: expected times, got {dtype}.")
         self._typed = len(self.columns) == 1 and dtype in (pl.Datetime, pl.Date, pl.Duration)
-        if self._typed:
+        if self._typed or self.format:
             return
-        if self._format in TIME_UNITS_NS:
-            self.unit = self._format
-        elif self._format is None:
-            texts = _as_text(table.sample(self.columns)).drop_nulls()
-            self.has_numeric_dates = any(
-                re.search(rf"(?<![\d/-]){_NUMERIC_DATE}", text) for text in texts[:20]
+        texts = self.text(table.sample(self.columns)).drop_nulls()
+        numbers = texts.str.replace(",", ".").cast(pl.Float64, strict=False)
+        if 2 * len(numbers := numbers.filter(numbers.is_finite())) > len(texts):
+            shapes = [*map(_shape, texts[:50])]
+            self.format = (
+                shapes[0][0] if shapes[0] and all(shapes) else self._unit(numbers, step_ns)
             )
-            numbers = texts.str.replace(",", ".").cast(pl.Float64, strict=False)
-            numbers = numbers.filter(numbers.is_finite())
-            if 2 * len(numbers) > len(texts) and not all(map(_match, texts)):
-                self.unit = self._find_unit(numbers, step_ns)
-
-    def texts(self) -> Iterator[pl.Series]:
-        """Yield every time as it is written."""
-        return map(self.text, self._table.chunks(self.columns))
+        doubtful = (text for text in texts[:20] if re.match(rf"\D*{rules.DOUBTFUL_DATE}", text))
+        self.doubtful = next(filter(_shape, doubtful), "")
 
     def text(self, chunk: pl.DataFrame) -> pl.Series:
         """Return a chunk's times as they are written."""
-        return _as_text(chunk[name] for name in self.columns)
+        return as_text(chunk[name] for name in self.columns)
 
     def read(self, chunk: pl.DataFrame) -> tuple[pl.Series, pl.Series]:
         """Return nanoseconds, null where unreadable, and whether each is a time with no zone."""
         cells = chunk[self.columns[0]]
+        reader = rules.TimeReader(self.format, find_zone(self.zone or "UTC"))
         if self._typed:
-            zoneless = cells.dtype != pl.Duration and not getattr(cells.dtype, "time_zone", None)
-            return _nanoseconds(cells), pl.repeat(zoneless, len(cells), eager=True)
-        if self.unit:
-            zoneless = self.unit == "excel"
-            return self._read_numbers(cells, self.unit), pl.repeat(zoneless, len(cells), eager=True)
-        texts = self.text(chunk)
-        if self._format:
-            return self._read_text(texts, self._format), pl.repeat(
-                _is_zoneless(self._format), len(cells), eager=True
-            )
-        return self._read_any(texts)
+            times = _nanoseconds(cells)
+            is_local = cells.dtype != pl.Duration and not getattr(cells.dtype, "time_zone", None)
+        elif reader.unit:
+            times, is_local = _read_numbers(cells, reader.unit), reader.unit == "excel"
+        else:
+            times, is_local = pl.repeat(None, len(cells), dtype=pl.Int64, eager=True), False
+        local = pl.repeat(is_local, len(cells), eager=True)
+        if self._typed or not times.has_nulls():
+            return times, local
+        return _read_texts(self.text(chunk), reader, times, local)
 
-    def _find_unit(self, numbers: pl.Series, step_ns: int | None) -> str:
+    def _unit(self, numbers: pl.Series, step_ns: int | None) -> str:
         values = numbers.to_numpy()
         size = float(np.median(values))
         for unit, pattern in _UNIT_NAMES.items():
             if re.search(rf"(?<![a-z])({pattern})(?![a-z])", self.columns[0].lower()):
                 return unit
-        for unit in _UNIT_NAMES:
-            if _EPOCH_SECONDS[0] <= size * TIME_UNITS_NS[unit] / 1e9 <= _EPOCH_SECONDS[1]:
-                return unit
+        unit = rules.unit_by_size(size)
+        if _EPOCH_SECONDS[0] <= size * TIME_UNITS_NS[unit] / 1e9 <= _EPOCH_SECONDS[1]:
+            self.is_plain = True
+            return unit
         gaps = np.diff(np.unique(values))
         may_be_excel = 30_000 < size < 70_000 and values.min() > 30_000
         if step_ns and len(gaps):
@@ -234,54 +186,70 @@ class Clock:
             f"recording.time_format to one of {', '.join(TIME_UNITS_NS)}."
         )
 
-    def _read_numbers(self, cells: pl.Series, unit: str) -> pl.Series:
-        unit_ns = TIME_UNITS_NS[unit]
-        if not cells.dtype.is_numeric():
-            cells = cells.cast(pl.String).str.strip_chars().str.replace(",", ".", literal=True)
-        real = cells.cast(pl.Float64, strict=False)
-        real = real.set(~(real.abs() * unit_ns < _MAX_NS).fill_null(False), None)
-        whole = cells.cast(pl.Int64, strict=False).fill_null(real.cast(pl.Int64))
-        # A float64 holds today's seconds to a microsecond, and a spreadsheet's days to less.
-        grain_ns = {"s": 10**3, "ms": 10**3, "excel": 10**6}.get(unit, 1)
-        part = ((real - real.cast(pl.Int64)) * (unit_ns // grain_ns)).round().cast(pl.Int64)
-        return (whole - (_EXCEL_EPOCH_DAYS if unit == "excel" else 0)) * unit_ns + part * grain_ns
 
-    def _read_text(self, texts: pl.Series, pattern: str) -> pl.Series:
-        if re.search("%[HI]", pattern) and "%M" not in pattern:
-            texts, pattern = texts + " 00", pattern + " %M"
-        try:
-            times = texts.str.to_datetime(pattern, time_unit="us", strict=False, cache=False)
-        except pl.exceptions.PolarsError as error:
-            reason = str(error).partition("\n")[0]
-            raise UserError(f'recording.time_format: cannot use "{pattern}": {reason}') from error
-        return _nanoseconds(times)
-
-    def _read_any(self, texts: pl.Series) -> tuple[pl.Series, pl.Series]:
-        if texts.str.contains(",|GMT|UTC").any():
-            texts = texts.str.replace(r"(:\d\d),(\d)", "$1.$2").str.replace("(GMT|UTC)$", "Z")
-        times = pl.repeat(None, len(texts), dtype=pl.Int64, eager=True)
-        zoneless = np.zeros(len(texts), dtype=bool)
-        left = texts.is_not_null().arg_true()
-        tried: set[str | None] = {None}
-        while len(left) and len(tried) <= MAX_SPELLINGS:
-            patterns = (_quick_pattern(text, self.day_first) for text in texts[left[:100]])
-            if (pattern := next((each for each in patterns if each not in tried), None)) is None:
-                break
-            tried.add(pattern)
-            read = self._read_text(texts[left], pattern)
-            times = read if len(left) == len(texts) else times.scatter(left, read)
-            zoneless[left.to_numpy()] = _is_zoneless(pattern)
-            left = left.filter(read.is_null())
-        return times, pl.Series(zoneless)
+def _read_numbers(cells: pl.Series, unit: str) -> pl.Series:
+    unit_ns = TIME_UNITS_NS[unit]
+    if not cells.dtype.is_numeric():
+        cells = cells.cast(pl.String).str.strip_chars().str.replace(",", ".", literal=True)
+    real = cells.cast(pl.Float64, strict=False)
+    real = real.set(~(real.abs() * unit_ns < rules.MAX_NS).fill_null(False), None)
+    whole = cells.cast(pl.Int64, strict=False).fill_null(real.cast(pl.Int64))
+    # A float64 holds today's seconds to a microsecond, and a spreadsheet's days to less.
+    grain_ns = {"s": 10**3, "ms": 10**3, "excel": 10**6}.get(unit, 1)
+    part = ((real - real.cast(pl.Int64)) * (unit_ns // grain_ns)).round().cast(pl.Int64)
+    return (whole - rules.EXCEL_EPOCH_DAYS * (unit == "excel")) * unit_ns + part * grain_ns
 
 
-def _is_zoneless(pattern: str) -> bool:
-    return not re.search(r"%[#:]*z|%[s+]|(Z|\+00:00)$", pattern)
+def _read_texts(
+    texts: pl.Series, reader: rules.TimeReader, times: pl.Series, local: pl.Series
+) -> tuple[pl.Series, pl.Series]:
+    """Fill in the times that are null, a spelling at a time and then one by one."""
+    left, tried = (times.is_null() & texts.is_not_null()).arg_true(), set()
+    for _ in range(32):
+        spelt = ((text, it) for text in texts[left[:100]] if (it := reader.spelling(text)))
+        fresh = ((it, _for_polars(it, text), text) for text, it in spelt if "/" not in it.zone)
+        if not (found := next((each for each in fresh if each[1] not in tried), None)):
+            break
+        moment, pattern, text = found
+        tried.add(pattern)
+        with suppress(pl.exceptions.PolarsError):
+            # What the rules make of the first text, less what polars does, is the zone's offset.
+            shift_ns = moment.time_ns - (_strptime(pl.Series([text]), pattern)[0] or 1)
+            if shift_ns % 60_000_000_000 == 0 and (moment.zone or not shift_ns):
+                read = _strptime(texts if len(left) == len(texts) else texts[left], pattern)
+                times, local = (
+                    times.scatter(left, read + shift_ns),
+                    local.scatter(left, moment.is_local),
+                )
+                left = left.filter(read.is_null())
+    moments = {}
+    for failed, text in enumerate(texts[left].unique(maintain_order=True)):
+        with suppress(BadData):
+            moments[text] = reader.read(text)
+        if failed - len(moments) > 2000:  # The file will be refused.
+            break
+    if not moments:
+        return times, local
+    ns, is_local = zip(*(moments.get(text, (None, False))[:2] for text in texts[left]), strict=True)
+    return times.scatter(left, pl.Series(ns, dtype=pl.Int64)), local.scatter(left, is_local)
+
+
+def _for_polars(moment: rules.Moment, text: str) -> str:
+    """Give a fraction its width where polars knows it, which reads several times faster."""
+    digits = len(re.findall(r"[.,](\d+)", f".0 {text}")[-1])
+    fraction = f"%{digits}f" if digits in (3, 6, 9) else "%.f"
+    pattern = moment.pattern.replace(".%f" if fraction == "%.f" else "%f", fraction)
+    return pattern.replace("%Z", moment.zone)
+
+
+def _strptime(texts: pl.Series, pattern: str) -> pl.Series:
+    if re.search("%[HI]", pattern) and "%M" not in pattern:
+        texts, pattern = texts + " 00", pattern + " %M"
+    return _nanoseconds(texts.str.to_datetime(pattern, time_unit="us", strict=False, cache=False))
 
 
 def _nanoseconds(times: pl.Series) -> pl.Series:
-    unit = getattr(times.dtype, "time_unit", None)
-    unit_ns = TIME_UNITS_NS[unit or "excel"]
+    unit_ns = TIME_UNITS_NS[getattr(times.dtype, "time_unit", "excel")]
     counts = times.to_physical().cast(pl.Int64)
-    beyond = (counts.abs() > _MAX_NS // unit_ns).fill_null(False)
+    beyond = (counts.abs() > rules.MAX_NS // unit_ns).fill_null(False)
     return (counts.set(beyond, None) if beyond.any() else counts) * unit_ns

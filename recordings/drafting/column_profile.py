@@ -60,6 +60,15 @@ class ColumnProfile:
         """Whether it reports by the clock rather than on events."""
         return bool(np.mean(np.abs(self.gaps_ns / self.period_ns - 1) < 0.25) > 0.7)
 
+    @property
+    def likely_marker(self) -> float | None:
+        """A value that repeats, further from all the others than those are from each other."""
+        values, counts = np.unique(self.values[np.isfinite(self.values)], return_counts=True)
+        for end, rest in ((0, values[1:]), (-1, values[:-1])) if len(values) > 5 else ():
+            if values[end] and counts[end] > 1 and np.abs(rest - values[end]).min() > np.ptp(rest):
+                return None if self.is_text else float(values[end])
+        return None
+
     def restates(self, target: "ColumnProfile") -> bool:
         """Whether it is the target again, in other units or under other labels."""
         both = np.isfinite(self.values) & np.isfinite(target.values)
@@ -97,7 +106,7 @@ def observe(recording: Recording, channels: Sequence[Channel]) -> dict[str, Colu
     profiles = {channel.name: ColumnProfile(channel.categories is not None) for channel in channels}
     stride = recording.rows * len(channels) // SAMPLE_CELLS + 1
     row = 0
-    for block in recording.blocks(channels):
+    for block in recording.blocks(channels, repeats=True):
         for profile, values in zip(profiles.values(), block.values, strict=True):
             profile.add(block.times_ns, values, slice(-row % stride, None, stride))
         row += len(block.times_ns)

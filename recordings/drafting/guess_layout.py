@@ -7,17 +7,19 @@ from typing import Any, NamedTuple
 import polars as pl
 
 from thinwire.bundle.keys import Keys
-from thinwire.bundle.recording_spec import RecordingSpec, parse_recording
+from thinwire.bundle.recording_spec import TIME_UNITS_NS, RecordingSpec, parse_recording
 from thinwire.operators.errors import UserError
 from thinwire.operators.features.channels import Channel
+from thinwire.recordings.columns.cells import is_scalar, plain_numbers
 from thinwire.recordings.columns.times import find_time_columns
 from thinwire.recordings.drafting.guess_devices import shared_start
 from thinwire.recordings.ordering.survey import OverlappingFiles
 from thinwire.recordings.ordering.to_blocks import DisputedChannel
 from thinwire.recordings.recording import Recording
 from thinwire.recordings.tables.sources import RecordingsLike, open_tables
-from thinwire.recordings.tables.table import Table
+from thinwire.recordings.tables.table import ROW, Table
 
+_SAMPLE_CELLS = 1 << 20
 _ID = "(?:[ _]?(?:id|name|no|number))?"
 _SITE = f"(?:site|subject|participant|user|patient|wearer|home|house|household|machine){_ID}"
 _DEVICE = f"(?:device|station|node|mote|sensor){_ID}"
@@ -58,11 +60,27 @@ def guess_layout(
         elif "files" in keys and keys["files"].reason and "site" not in keys:
             keys["files"] = Guess(keys["files"].value.replace("{device}", "{site}"), reason)
         recording = reopen()
-    units = {layout.clock.unit for layout in recording.layouts if layout.clock}
-    if len(units) == 1 and (unit := units.pop()) and "time_format" not in keys:
-        keys["time_format"] = Guess(unit, "The unit of the times, going by their size and name.")
-    if not {"site", "device", "files"} & keys.keys():
-        _refuse_mixed_series(recording)
+    if apart := _telling_apart(recording, _spec(keys)):
+        if "channel" not in keys or not keys.get("device", Guess((), "none")).reason:
+            raise UserError(
+                f'{recording.label}: rows share their times and differ in "{apart[0]}". Say what '
+                f'it names: set recording.site or recording.device to "{apart[0]}", or, in a '
+                "long table, recording.channel and recording.value."
+            )
+        apart = [*_spec(keys).device, *apart]
+        keys["device"] = Guess(
+            apart if apart[1:] else apart[0], "It tells series of one name apart."
+        )
+        recording = reopen()
+    units = {layout.clock.format for layout in recording.layouts if layout.clock}
+    if len(units) == 1 and (unit := units.pop()) in TIME_UNITS_NS:
+        keys.setdefault(
+            "time_format", Guess(unit, "The unit of the times, by their size and name.")
+        )
+    for key, value in recording.worked_out().items():
+        keys.setdefault(
+            key, Guess(value, "As the rows show. Devices will read theirs the same way.")
+        )
     return recording, keys
 
 
@@ -76,7 +94,7 @@ def _guess_columns(tables: Sequence[Table], spec: RecordingSpec) -> dict[str, Gu
     if not spec.time and not spec.rate and len(times := set(map(find_time_columns, tables))) == 1:
         columns = times.pop()
         guesses["time"] = Guess(columns[0] if len(columns) == 1 else columns, "These hold times.")
-    stated = (spec.target, spec.site, spec.device, spec.channel, spec.value, *spec.time)
+    stated = (spec.target, spec.site, spec.channel, spec.value, *spec.device, *spec.time)
     taken = {tables[0].names.find(name) for name in stated if name}
     free = [
         name
@@ -144,33 +162,32 @@ def _is_disputed(recording: Recording, spec: RecordingSpec) -> bool:
     if target is None or not recording.devices:
         return False
     try:
-        for _ in recording.blocks([Channel(target, recording.categories(target))]):
+        for _ in recording.blocks([Channel(target, recording.categories(target))], repeats=True):
             pass
     except DisputedChannel:
         return True
     return False
 
 
-def _refuse_mixed_series(recording: Recording) -> None:
-    """Refuse rows that share their times because they are several series, not repeats."""
+def _telling_apart(recording: Recording, spec: RecordingSpec) -> list[str]:
+    """Return the columns that tell series apart, if many rows share their time and names."""
     layout = recording.layouts[0]
-    if layout.has_origins or layout.clock is None:
-        return
-    block = next(recording.blocks(()))
-    if 3 * len(set(block.times_ns)) > 2 * len(block.times_ns):
-        return
-    for name in recording.columns:
-        if layout.table.schema.get(name, pl.Float64).is_float():
-            continue
-        try:
-            block = next(recording.blocks([Channel(name, recording.categories(name))]))
-        except UserError:
-            continue
-        rows = pl.DataFrame({"time": block.times_ns, "name": block.values[0]})
-        most = rows.group_by("time").len()["len"].to_numpy().max()
-        if not rows.is_duplicated().any() and rows["name"].n_unique() <= 2 * most < rows.height:
-            raise UserError(
-                f'{recording.label}: rows share their times and differ in "{name}". Say what it '
-                f'names: set recording.site or recording.device to "{name}", or, in a long table, '
-                "recording.channel and recording.value."
-            )
+    labels = [it for it in layout.others if is_scalar(layout.schema[it]) and it != spec.value]
+    parts: list[pl.DataFrame] = []
+    for keys, cells in layout.chunks(labels, ()):
+        # An even sample of the moments finds series that follow each other in a long file too.
+        sampled = keys["time"].hash() % (recording.rows * len(labels) // _SAMPLE_CELLS + 1) == 0
+        named = cells.select(pl.selectors.by_name(labels), keys.hash_rows().alias(ROW))
+        parts.append(named.filter(sampled))
+    rows, apart = pl.concat(parts, how="vertical_relaxed").unique(), [ROW]
+    moments = rows[ROW].n_unique()
+    if 10 * moments > 9 * rows.height:
+        return []
+    most = rows[ROW].value_counts()["count"].to_numpy().max()
+    few = [name for name in labels if rows[name].n_unique() <= 2 * most < rows.height]
+    # Words are likelier names than numbers are, which may be readings or count the series.
+    for name in sorted(few, key=lambda name: name in plain_numbers(rows[[name]])):
+        if rows[[*apart, name]].n_unique() > rows[apart].n_unique():
+            apart.append(name)
+    is_whole = 10 * rows[apart].n_unique() > 9 * rows.height
+    return apart[1:] if is_whole and (spec.channel or len(apart) == 2) else []

@@ -1,27 +1,18 @@
-"""An external sort by site and time.
+"""Rows put aside on disk, to be read back as they came or in order of site and time."""
 
-Rows gather in memory. When there are too many they are sorted into a run, which goes to a
-nameless temporary file in small pieces. Reading takes the pieces of all runs in the order of their
-first rows: whatever sorts before the next unread piece is final. Runs that do not overlap are
-therefore only read back, and overlapping runs cost one piece of memory each.
-"""
-
+import os
 import re
+import tempfile
+import weakref
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple, Self
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Self
 
-import numpy as np
 import polars as pl
+from polars.io.plugins import register_io_source
 
-from thinwire.operators.blocks import Ints
-from thinwire.recordings.ordering.stash import Stash, Ticket
-
-MEMORY_BYTES = 16 << 20
-PIECES_A_RUN = 32
-"""Also the most runs that are merged at once, so that a piece of each fits in memory."""
-
-_RUN = "\0run"
+PIECE_BYTES = 4 << 20
 
 
 def site_order(site: str) -> tuple[tuple[str | tuple[int, str], ...], str]:
@@ -33,21 +24,35 @@ def site_order(site: str) -> tuple[tuple[str | tuple[int, str], ...], str]:
     ), site
 
 
-class _Piece(NamedTuple):
-    site: str
-    time: int
-    ticket: Ticket
+def in_order(rows: pl.DataFrame) -> bool:
+    """Whether rows are in site and time order."""
+    stretches = rows["site"].rle().struct
+    turns = (rows["time"].diff() < 0).arg_true()
+    return turns.is_in(stretches["len"].cum_sum().implode()).all() and all(
+        before < after for before, after in pairwise(map(site_order, stretches["value"]))
+    )
+
+
+def count_before(rows: pl.DataFrame, site: str, time: int) -> int:
+    """Return how many of some sorted rows come before a site and time."""
+    sites, times = rows["site"], rows["time"]
+    return bisect_left(
+        range(rows.height),
+        (site_order(site), time),
+        key=lambda row: (site_order(sites[row]), times[row]),
+    )
 
 
 class Spool:
-    """Takes frames with a text `site` and an Int64 `time`, and gives their rows back in order."""
+    """Keeps frames in a nameless temporary file, which goes when the spool is closed or dropped."""
 
-    def __init__(self, memory_bytes: int = MEMORY_BYTES) -> None:
-        self._memory_bytes = memory_bytes
+    def __init__(self, piece_bytes: int = PIECE_BYTES) -> None:
+        self._piece_bytes = piece_bytes
+        self._file = tempfile.TemporaryFile(prefix="thinwire-")  # noqa: SIM115
+        self.close = weakref.finalize(self, self._file.close)
+        self._ends = [0]
         self._held: list[pl.DataFrame] = []
-        self._held_bytes = 0
-        self._runs: list[list[_Piece]] = []
-        self._stash = Stash()
+        self._held_bytes = self._piece_rows = 0
 
     def __enter__(self) -> Self:
         return self
@@ -55,106 +60,72 @@ class Spool:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def close(self) -> None:
-        """Forget every row and give back the disk."""
-        self._held, self._runs = [], []
-        self._stash.close()
-
     def add(self, frame: pl.DataFrame) -> None:
-        """Take some rows. Every frame has the same columns."""
-        if frame.is_empty():
-            return
-        self._held.append(frame)
-        self._held_bytes += _size(frame)
-        if self._held_bytes > self._memory_bytes:
-            self._spill()
+        """Take some rows."""
+        if self._held and (
+            self._held_bytes > self._piece_bytes or frame.schema != self._held[0].schema
+        ):
+            piece, self._held, self._held_bytes = pl.concat(self._held), [], 0
+            piece.write_ipc_stream(self._file, compat_level=pl.CompatLevel.newest())
+            self._ends.append(self._file.seek(0, os.SEEK_END))
+            self._piece_rows = max(self._piece_rows, piece.height)
+        if frame.height:
+            self._held.append(frame)
+            # A text takes 16 bytes besides its letters, which the estimate leaves out.
+            texts = frame.height * frame.dtypes.count(pl.String())
+            self._held_bytes += int(frame.estimated_size()) + 16 * texts
+
+    def frames(self, columns: list[str] | None = None) -> Iterator[pl.DataFrame]:
+        """Yield the rows so far as they came, or some of their columns."""
+        for start, end in pairwise(self._ends):
+            stored = os.pread(self._file.fileno(), end - start, start)
+            yield pl.read_ipc_stream(stored, columns=columns)
+        if self._held:
+            yield pl.concat(self._held)[columns or self._held[0].columns]
 
     def sorted(self) -> Iterator[pl.DataFrame]:
-        """Yield every row so far, in site and time order and otherwise as they came.
+        """Yield the rows by their text `site` and Int64 `time`, and otherwise as they came.
 
         Rows of one site and time are never parted.
         """
-        if not self._runs:
-            if self._held:
-                self._held = [_sort(pl.concat(self._held))]
-                yield self._held[0]
+        sites: set[str] = set()
+        ordered, last = True, list[pl.DataFrame]()
+        for keys in self.frames(["site", "time"]):
+            sites.update(keys["site"].rle().struct["value"].unique())
+            ordered, last = ordered and in_order(pl.concat([*last, keys])), [keys[-1:]]
+        rank = pl.col("site").cast(pl.Enum(sorted(sites, key=site_order))).to_physical()
+        if len(self._ends) == 1:
+            yield from (rows.sort(rank, "time", maintain_order=True) for rows in self.frames())
             return
-        self._spill()
-        while len(self._runs) > PIECES_A_RUN:
-            self._runs = [
-                self._store(self._merge(self._runs[start : start + PIECES_A_RUN]))
-                for start in range(0, len(self._runs), PIECES_A_RUN)
-            ]
-        yield from self._merge(self._runs)
+        last = []
+        for piece in self.frames() if ordered else self._sort_on_disk(rank):
+            rows = pl.concat([*last, piece])
+            whole = count_before(rows, rows["site"][-1], rows["time"][-1])
+            last = [rows[whole:]]
+            if whole:
+                yield rows[:whole]
+        yield from last
 
-    def _spill(self) -> None:
-        if not self._held:
-            return
-        frame = pl.concat(self._held)
-        self._held, self._held_bytes = [], 0
-        frame = _sort(frame)
-        self._runs.append(self._store([frame]))
+    def _sort_on_disk(self, rank: pl.Expr) -> Iterator[pl.DataFrame]:
+        import duckdb  # It takes longer to import than most recordings take to read.
 
-    def _store(self, frames: Iterable[pl.DataFrame]) -> list[_Piece]:
-        pieces = []
-        for frame in frames:
-            rows = max(frame.height * self._memory_bytes // PIECES_A_RUN // _size(frame), 1)
-            for piece in frame.iter_slices(rows):
-                pieces.append(_Piece(piece["site"][0], piece["time"][0], self._stash.put(piece)))
-        return pieces
+        schema = next(self.frames()).schema
 
-    def _merge(self, runs: list[list[_Piece]]) -> Iterator[pl.DataFrame]:
-        queue = [(run, piece) for run, pieces in enumerate(runs) for piece in pieces]
-        queue.sort(key=lambda entry: (site_order(entry[1].site), entry[1].time))
-        loaded: list[pl.DataFrame] = []
-        loaded_bytes = 0
-        for run, piece in queue:
-            if loaded_bytes > self._memory_bytes // 2:
-                rows = _sort(pl.concat(loaded), _RUN)
-                final = count_before(rows, piece.site, piece.time)
-                loaded, loaded_bytes = [rows[final:]], 0
-                if final:
-                    yield rows[:final].drop(_RUN)
-            frame = self._stash.get(piece.ticket)
-            loaded.append(frame.with_columns(pl.lit(run, pl.UInt8).alias(_RUN)))
-            loaded_bytes += piece.ticket.size
-        yield _sort(pl.concat(loaded), _RUN).drop(_RUN)
+        def keyed(*_: object) -> Iterator[pl.DataFrame]:
+            # The columns go by number, so that no user's name stands in a query.
+            for number, rows in enumerate(self.frames()):
+                came = pl.int_range(pl.len()) + (number << 32)
+                cells = (pl.nth(at).alias(f"c{at}") for at in range(rows.width))
+                yield rows.select(*cells, site=rank, time="time", came=came)
 
-
-def _size(frame: pl.DataFrame) -> int:
-    # A text takes 16 bytes besides its letters, which the estimate leaves out.
-    return int(frame.estimated_size()) + 16 * frame.height * frame.dtypes.count(pl.String())
-
-
-def in_order(frame: pl.DataFrame) -> bool:
-    """Whether rows are in site and time order."""
-    return _rising(_keys(frame))
-
-
-def _sort(frame: pl.DataFrame, *ties: str) -> pl.DataFrame:
-    keys = _keys(frame, *ties)
-    return frame if _rising(keys) else frame[np.lexsort(keys[::-1])]
-
-
-def _keys(frame: pl.DataFrame, *ties: str) -> list[Ints]:
-    stretches = frame["site"].rle().struct
-    sites = sorted(stretches["value"].unique(), key=site_order)
-    ranks = stretches["value"].cast(pl.Enum(sites)).to_physical().to_numpy()
-    others = (frame[name].to_numpy() for name in ("time", *ties))
-    return [np.repeat(ranks, stretches["len"].to_numpy()), *others]
-
-
-def _rising(keys: list[Ints]) -> bool:
-    rising = np.ones(len(keys[0]) - 1, dtype=bool)
-    for key in reversed(keys):
-        rising = (key[1:] > key[:-1]) | ((key[1:] == key[:-1]) & rising)
-    return bool(rising.all())
-
-
-def count_before(rows: pl.DataFrame, site: str, time: int) -> int:
-    sites, times = rows["site"], rows["time"]
-    return bisect_left(
-        range(rows.height),
-        (site_order(site), time),
-        key=lambda row: (site_order(sites[row]), times[row]),
-    )
+        source = register_io_source(keyed, schema=next(keyed()).schema).collect_batches()
+        limit = f"{48 + len(schema) // 3}MB"
+        with (
+            tempfile.TemporaryDirectory(prefix="thinwire-") as folder,
+            duckdb.connect(
+                config={"memory_limit": limit, "temp_directory": folder, "threads": 1}
+            ) as db,
+        ):
+            query = db.from_arrow(source).order("site, time, came").select("COLUMNS('^c[0-9]')")
+            for rows in pl.scan_arrow_c_stream(query).collect_batches(chunk_size=self._piece_rows):
+                yield pl.DataFrame(rows.get_columns(), schema=schema)

@@ -1,6 +1,5 @@
 """The first pass over a recording, which looks at times and names and refuses what is unclear."""
 
-import logging
 from collections import Counter
 from collections.abc import Sequence
 
@@ -10,6 +9,7 @@ import polars as pl
 from thinwire.bundle.recording_spec import RecordingSpec
 from thinwire.operators.errors import UserError
 from thinwire.recordings.columns.layout import (
+    BROKEN_LINE,
     UNREADABLE_TIME,
     Counted,
     Origin,
@@ -17,12 +17,9 @@ from thinwire.recordings.columns.layout import (
     TableLayout,
 )
 from thinwire.recordings.ordering.spool import in_order
-from thinwire.recordings.ordering.stash import Stash
 
 MAX_ORIGINS = 50_000
 SKETCH_SIZE = 1024
-
-_log = logging.getLogger(__name__)
 
 
 class OverlappingFiles(UserError):
@@ -33,7 +30,7 @@ class Survey:
     """The size, order and origins of a recording's rows."""
 
     def __init__(
-        self, layouts: Sequence[TableLayout], spec: RecordingSpec, step_ns: int | None, stash: Stash
+        self, layouts: Sequence[TableLayout], spec: RecordingSpec, step_ns: int | None
     ) -> None:
         self.rows = 0
         self.in_order = True
@@ -41,7 +38,7 @@ class Survey:
         self.origins: list[dict[Origin, None]] = []
         """For each table."""
         self._last = pl.DataFrame(schema={"site": pl.String, "time": pl.Int64})
-        self._counted, self._stash = Counted(), stash
+        self._counted = Counted()
         self._moment_ns = step_ns
         self._compare = len(layouts) > 1 and spec.files is None
         self._sketches: dict[frozenset[str], tuple[str, set[int]]] = {}
@@ -61,7 +58,7 @@ class Survey:
     def _read(self, layout: TableLayout) -> ReadCounts:
         counts, rows, sketch = ReadCounts(), 0, set[int]()
         origins: dict[Origin, None] = {}
-        for placed in layout.survey(self._counted, counts, self._stash):
+        for placed in layout.survey(self._counted, counts):
             rows += placed.height
             origins |= dict.fromkeys(layout.origins(placed))
             if len(origins) > MAX_ORIGINS:
@@ -92,12 +89,14 @@ class Survey:
                 'the columns of the time, as in time = ["Date", "Time"]. With no dates at all, '
                 "give recording.rate instead."
             )
+        if counts.set_aside[BROKEN_LINE] > max(min(3, rows // 10), rows // 100):
+            raise UserError(
+                f"{layout.table.label}: {counts.examples[BROKEN_LINE].partition(' (')[0]}: "
+                + layout.table.broken
+            )
         self.set_aside += counts.set_aside
         for cause, example in counts.examples.items():
-            count = counts.set_aside[cause]
-            _log.warning(
-                "%s: %s: %d set aside, first %s", layout.table.label, cause, count, example
-            )
+            layout.table.remark(f"{cause}: {counts.set_aside[cause]} set aside, first {example}.")
 
     def _sketch(self, keys: pl.DataFrame) -> set[int]:
         """Return an even sample of the moments that the rows cover: those with the least hashes."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from thinwire.operators.blocks import Floats, Ints
+from thinwire.operators.blocks import Floats, Ints, Readings
 from thinwire.operators.errors import UserError
 from thinwire.recordings.columns.cells import find_gone
 
@@ -100,3 +100,9 @@ def _merge_rows(times: Ints, groups: Ints) -> tuple[Ints, Ints]:
     repeats[order] = position - np.maximum.accumulate(position * is_first)
     depths = np.maximum.reduceat(repeats, np.flatnonzero(is_new)) + 1
     return np.repeat(times[is_new], depths), (np.cumsum(depths) - depths)[moments] + repeats
+
+
+def count_overwritten(block: Readings) -> Ints:
+    """Return for each channel how many readings the next row replaces, at the same time."""
+    again = np.flatnonzero(block.times_ns[1:] == block.times_ns[:-1])
+    return np.asarray((np.abs(block.values[:, again] - block.values[:, again + 1]) > 0).sum(axis=1))

@@ -7,14 +7,16 @@ from dataclasses import dataclass
 
 from thinwire.bundle.recording_spec import RecordingSpec
 from thinwire.operators.errors import UserError
-from thinwire.recordings.columns import words
+from thinwire.recordings.rules.values import EMPTY, GONE, SWITCHES
 
 HEAD_LINES = 200
 MAX_COLUMNS = 50_000
+COMMENT = re.compile(r"^#(?!\d+[,;|\t]|[A-Z/0]{3,5}[!?]?[,;|\t]).*", re.MULTILINE)
+"""A line that starts with #, unless that is a cell such as #3 or #N/A."""
 
 _SEPARATORS = "\t;|,"
 _FIGURES = re.compile(r"[-+\N{MINUS SIGN}]?[.,]?\d|[A-Za-z]{3,9},? \d\d?,? (\w{3} )?\d{4}")
-_NO_NAME = words.EMPTY | words.GONE | words.NUMBERS.keys()
+_NO_NAME = EMPTY | GONE | SWITCHES
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,29 +27,31 @@ class Dialect:
     """A space stands for any run of spaces and tabs."""
     names: tuple[str, ...]
     skip_lines: int
+    titles: list[str]
 
 
-def find_dialect(head: str, spec: RecordingSpec, label: str) -> Dialect:
+def find_dialect(head: str, spec: RecordingSpec, label: str, separator: str | None) -> Dialect:
     """Work out from a file's first lines whatever `spec` does not state."""
-    lines = head.split("\n", HEAD_LINES + (spec.header or 0))
-    lines = [line.rstrip("\r") for line in lines[: HEAD_LINES + (spec.header or 0)]]
+    lines = head.split("\n")[: HEAD_LINES + (spec.header or 0)]
     try:
-        separator = spec.separator or _find_separator(lines)
-        rows, ends = _split(lines, separator)
+        separator = separator or _find_separator(lines)
+        rows, ends = _split([COMMENT.sub("", line) for line in lines], separator)
+        commented, _ = _split([line.removeprefix("#") for line in lines], separator)
     except csv.Error as error:
         raise UserError(f"{label}: expected CSV: {error}.") from error
     if spec.header is None:
         header, first = _find_header(rows, spec)
+        if not header:  # numpy, for one, writes the names as a comment.
+            header, first = _find_header(commented[:first] + rows[first:], spec)
     elif spec.header > len(rows):
         raise UserError(f"{label}: there is no row {spec.header}, which recording.header names.")
     else:
-        header, first = rows[spec.header - 1] if spec.header else [], spec.header
+        header, first = commented[spec.header - 1] if spec.header else [], spec.header
     width = len(header) or max(map(len, rows[first:]), default=0)
     if width > MAX_COLUMNS:
         raise UserError(f"{label}: expected at most {MAX_COLUMNS:,} columns, got {width:,}.")
-    filled = (
-        max((index for row in [header, *rows[first:]] for index in _filled(row)), default=0) + 1
-    )
+    used = [at for row in [header, *rows[first:]] for at in _filled(row)]
+    filled = max(used, default=0) + 1
     if spec.columns and not filled <= len(spec.columns) <= width:
         raise UserError(
             f"{label}: recording.columns has {len(spec.columns)} names for {width} columns."
@@ -59,6 +63,7 @@ def find_dialect(head: str, spec: RecordingSpec, label: str) -> Dialect:
         separator,
         tuple(name if uses[name] == 1 else f"{name}_{at}" for at, name in enumerate(names, 1)),
         ends[first - 1] if first else 0,
+        lines[:first],
     )
 
 
@@ -102,7 +107,8 @@ def _find_header(rows: list[list[str]], spec: RecordingSpec) -> tuple[list[str],
     figures = Counter(at for row in body for at, cell in enumerate(row) if _FIGURES.match(cell))
     filled = Counter(at for row in body for at in _filled(row))
     numeric = {at for at in figures if 2 * figures[at] > filled[at]}
-    header, first, best = list[str](), len(rows), (0, False, 0)
+    header, first, best = list[str](), len(rows), (0, False, False, 0)
+    width = max(map(len, body), default=0)
     for index, row in enumerate(rows):
         cells = [cell for at, cell in enumerate(row) if at in numeric and cell]
         named = [c for c in cells if not _FIGURES.match(c) and c.lower() not in _NO_NAME]
@@ -111,10 +117,11 @@ def _find_header(rows: list[list[str]], spec: RecordingSpec) -> tuple[list[str],
             # A title may start with a figure too, but it leaves most of its row empty.
             if 2 * max(best[0], len(_filled(row))) > len(filled):
                 break
-        elif (score := (len(set(row) - {""}), _names_time(row), len(named))) > best and (
-            numeric or best[0] < 2
-        ):
+            continue
+        names = len(set(row) - {""})
+        score = (min(names, width), _names_time(row), names <= width, len(named))
+        if score > best and (numeric or best[0] < 2):
             header, after_header, best = row, index + 1, score
     if header and (2 * best[0] > len(filled) or first == len(rows)):
-        return [header[0].removeprefix("# "), *header[1:]], after_header
+        return header, after_header
     return [], first

@@ -11,7 +11,10 @@ import polars as pl
 from thinwire.bundle.recording_spec import RecordingSpec
 from thinwire.operators.errors import UserError
 from thinwire.recordings.tables.table import Table, TypedTable, reading
-from thinwire.recordings.tables.text_tables import open_text
+from thinwire.recordings.tables.text_tables import open_text, open_workbook
+
+_WORKBOOKS = (b"PK\3\4", b"\xd0\xcf\x11\xe0")
+"""How xlsx and ods files begin, and xls."""
 
 
 class PandasFrame(Protocol):
@@ -45,10 +48,10 @@ def _open(source: Source, spec: RecordingSpec, label: str) -> Table:
         if path.exists() and not path.is_file():
             raise UserError(f"{path}: expected a file, got a folder or a pipe. Name the files.")
         with reading(str(path), "a recording"), path.open("rb") as file:
-            is_parquet = file.read(4) == b"PAR1"
-        if is_parquet:
+            mark = file.read(4)
+        if mark == b"PAR1":
             return TypedTable(pl.scan_parquet(path.absolute(), glob=False), str(path), path)
-        return open_text(path, spec)
+        return (open_workbook if mark in _WORKBOOKS else open_text)(path, spec)
     if not hasattr(source, "reset_index"):
         raise UserError(
             f"expected a path or a polars or pandas data frame, got {type(source).__name__}."

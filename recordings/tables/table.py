@@ -1,5 +1,6 @@
 """One file or data frame, as chunks of cells that are not yet interpreted."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -14,10 +15,14 @@ from thinwire.operators.errors import UserError, suggest
 
 ROW = "\0row"
 """The column of row numbers, as a spreadsheet would show them."""
+BROKEN = "\0broken"
+"""In a table of text, the column that marks lines with too many cells, or that are no JSON."""
 
 CHUNK_BYTES = 16_000_000
 CHUNK_ROWS = 1 << 17
 SAMPLE_ROWS = 2000
+
+_log = logging.getLogger(__name__)
 
 
 class Names:
@@ -55,12 +60,23 @@ def reading(label: str, expected: str) -> Iterator[None]:
 class Table(ABC):
     """Rows that can be read any number of times, a bounded chunk at a time."""
 
-    label: str
-    """What messages call it."""
-    path: Path | None = None
-    schema: dict[str, pl.DataType]
     is_text = False
     """Whether every pass has to parse all of it again."""
+    broken = "expected one JSON object a line."
+    """What to say of too many broken lines."""
+    titles: Sequence[str] = ()
+    """The lines above the rows."""
+
+    def __init__(self, label: str, path: Path | None) -> None:
+        self.label, self.path = label, path
+        self.schema: dict[str, pl.DataType] = {}
+        self.remarks: list[str] = []
+
+    def remark(self, text: str) -> None:
+        """Tell the user, once, of something that may have been misread."""
+        if (text := f"{self.label}: {text}") not in self.remarks:
+            self.remarks.append(text)
+            _log.warning("%s", text)
 
     @abstractmethod
     def chunks(
@@ -95,7 +111,8 @@ class TypedTable(Table):
     """A Parquet file or a data frame."""
 
     def __init__(self, frame: pl.LazyFrame, label: str, path: Path | None = None) -> None:
-        self.label, self.path, self._frame = label, path, frame
+        super().__init__(label, path)
+        self._frame = frame
         with reading(label, "a whole Parquet file"):
             self.schema = dict(frame.collect_schema())
             self._rows = frame.select(pl.len()).collect().item()

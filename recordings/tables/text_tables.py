@@ -1,63 +1,99 @@
-"""Tables in text files, plain or gzipped: delimited, and JSON Lines."""
+"""Tables in text, plain or gzipped: delimited, and JSON Lines. A workbook is read as delimited."""
 
-import codecs
+import csv
 import gzip
 import io
 import re
-from collections.abc import Collection, Iterator, Sequence
-from functools import cached_property
-from itertools import islice
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
+from typing import IO, Any, TypeAlias
 
-import orjson
+import charset_normalizer
 import polars as pl
+from python_calamine import CalamineError, load_workbook
 
 from thinwire.bundle.recording_spec import RecordingSpec
-from thinwire.operators.errors import UserError
+from thinwire.operators.errors import BadData, UserError
 from thinwire.recordings.columns.cells import plain_numbers
-from thinwire.recordings.tables.dialect import find_dialect
-from thinwire.recordings.tables.table import ROW, SAMPLE_ROWS, Table, reading
+from thinwire.recordings.ordering.spool import Spool
+from thinwire.recordings.rules.json_fields import Fields, ItemKeys, flatten, loads
+from thinwire.recordings.rules.values import as_cell
+from thinwire.recordings.tables.dialect import COMMENT, MAX_COLUMNS, find_dialect
+from thinwire.recordings.tables.table import BROKEN, ROW, SAMPLE_ROWS, Table, reading
 
 CHUNK_BYTES = 4 << 20
 MAX_ROW_BYTES = 16 << 20
 
 _HEAD_BYTES = 1 << 18
-_SAMPLE_HEADS = 8
-_TEXT = "Parquet, or CSV or JSON Lines in UTF-8"
-_NOT_FINITE = re.compile(rb'(?<=":) ?(NaN|-?Infinity)(?=[,}])')
-"""Python writes these, although JSON has no such numbers."""
-_SPILL = "\0spill"
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+"""Given more to choose from, the library takes one degree sign for Chinese."""
+_TEXT = "Parquet, a workbook, or text in UTF-8, UTF-16, Windows-1252 or recording.encoding"
+_ITEMS = ItemKeys()
+_WIDEST_FIRST = (pl.String(), pl.Float64(), pl.Int64())
+
+Opener: TypeAlias = Callable[[], IO[str]]
 
 
 def open_text(path: Path, spec: RecordingSpec) -> Table:
     """Open a text file as whichever kind its first lines show."""
+    open_file: Callable[..., Any] = gzip.open if path.suffix.lower() == ".gz" else open
     with reading(str(path), _TEXT):
-        head = next(_whole_lines(path, _SAMPLE_HEADS * _HEAD_BYTES), b"").decode()
-    if not head.strip():
-        raise UserError(f"{path}: the file is empty.")
+        with open_file(path, "rb") as file:
+            start = file.read(_HEAD_BYTES)
+        if len(start) == _HEAD_BYTES:  # The last character may be cut in two.
+            start = start[: len(start.rstrip(bytes(range(128, 256)))) // 2 * 2]
+        found = charset_normalizer.from_bytes(start, cp_isolation=_ENCODINGS, threshold=1).best()
+        encoding = spec.encoding or (found.encoding if found else "utf_8")
+        opener = partial(open_file, path, "rt", encoding=encoding)
+        head = next(_whole_lines(path, opener, _HEAD_BYTES), "")
     if "\0" in head[:100]:
         raise UserError(f"{path}: expected {_TEXT}, got binary data. Save it as one of those.")
-    if re.match(r"\s*\[\s*[\[{]", head):
+    first = COMMENT.sub("", head).lstrip()
+    if re.match(r"\[\s*[\[{]", first):
         raise UserError(f"{path}: expected one JSON object a line, got an array.")
-    return JsonTable(path) if head.lstrip().startswith("{") else DelimitedTable(path, head, spec)
+    if first.startswith("{"):
+        return JsonTable(path, _whole_lines(path, opener, CHUNK_BYTES // 4), spec)
+    return DelimitedTable(path, opener, spec)
 
 
-def _whole_lines(path: Path, block_bytes: int, quoted: bool = False) -> Iterator[bytes]:
-    with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-        block = file.read(block_bytes).removeprefix(codecs.BOM_UTF8)
+def open_workbook(path: Path, spec: RecordingSpec) -> Table:
+    """Open the sheet that `spec` names, or else the longest."""
+    try:
+        book = load_workbook(io.BytesIO(path.read_bytes()), load_merged_cells=False)
+        sheets = [
+            book.get_sheet_by_name(it)
+            for it in filter(None, [spec.sheet] if spec.sheet else book.sheet_names)
+        ]
+        sheet, text = max(sheets, key=lambda each: each.height), io.StringIO()
+        rows = sheet.to_python(skip_empty_area=False)
+    except CalamineError as error:
+        raise UserError(
+            f"{path}: expected a workbook with a sheet of readings: {error}."
+        ) from error
+    csv.writer(text, delimiter="\t", lineterminator="\n").writerows(map(as_cell, it) for it in rows)
+    table = DelimitedTable(path, partial(io.StringIO, text.getvalue()), spec, "\t")
+    if sum(each.height > 1 for each in sheets) > 1:
+        table.remark(f'only the sheet "{sheet.name}" is read. Name another in recording.sheet.')
+    return table
+
+
+def _whole_lines(path: Path, opener: Opener, size: int, quoted: bool = False) -> Iterator[str]:
+    """Yield blocks for polars to parse. Its own scan would map the whole file into memory."""
+    with reading(str(path), _TEXT), opener() as file:
+        block = file.read(size).removeprefix("\ufeff")
         while block:
-            lines = [block]
-            size, quotes = 0, block.count(b'"') if quoted else 0
-            while (not lines[-1].endswith(b"\n") or quotes % 2) and (
-                line := file.readline(MAX_ROW_BYTES)
-            ):
-                lines.append(line)
-                size, quotes = size + len(line), quotes + line.count(b'"') * quoted
-                if size >= MAX_ROW_BYTES:
-                    raise UserError(f"{path}: a row is over 16 MB long, or a quote is left open.")
-            block = b"".join(lines)
-            yield block if b"\n" in block else block.replace(b"\r", b"\n")
-            block = file.read(block_bytes)
+            lines = [block, file.readline(MAX_ROW_BYTES)]
+            quotes, more = sum(it.count('"') for it in lines if quoted), len(lines[1])
+            while quotes % 2 and lines[-1] and more < MAX_ROW_BYTES:
+                lines.append(file.readline(MAX_ROW_BYTES))
+                quotes, more = quotes + lines[-1].count('"'), more + len(lines[-1])
+            if more >= MAX_ROW_BYTES:
+                raise UserError(f"{path}: a row is over 16 MB long, or a quote is left open.")
+            yield "".join(lines)
+            block = file.read(size)
 
 
 class DelimitedTable(Table):
@@ -65,92 +101,90 @@ class DelimitedTable(Table):
 
     is_text = True
 
-    def __init__(self, path: Path, head: str, spec: RecordingSpec) -> None:
-        self.label, self.path = str(path), path
-        self._dialect = find_dialect(head, spec, self.label)
+    def __init__(
+        self, path: Path, opener: Opener, spec: RecordingSpec, separator: str | None = None
+    ) -> None:
+        super().__init__(str(path), path)
+        self._blocks = partial(_whole_lines, path, opener)
+        if not (head := next(self._blocks(8 * _HEAD_BYTES), "")).strip():
+            raise UserError(f"{path}: the file is empty.")
+        self._dialect = find_dialect(head, spec, self.label, separator or spec.separator)
         self.schema = dict.fromkeys(self._dialect.names, pl.String())
+        self.titles = self._dialect.titles
+        self.broken = (
+            f"expected {len(self.schema)} cells, got more. Put quotes around cells that contain "
+            f'"{self._dialect.separator}", or set recording.separator or recording.header.'
+        )
         # An inch mark within a cell opens no quote, so heed quotes only where cells start with one.
-        self._quote = re.compile(rb'"(?<![^\n %s]")' % re.escape(self._dialect.separator.encode()))
-        self._quoted = bool(self._quote.search(head.encode()))
+        self._quote = re.compile(f'"(?<![^\\n {re.escape(self._dialect.separator)}]")')
+        self._quoted = bool(self._quote.search(head))
 
     def chunks(
-        self, columns: Sequence[str], numbers: Collection[str] = ()
+        self, columns: Sequence[str], numbers: Collection[str] = (), size: int = 0
     ) -> Iterator[pl.DataFrame]:
-        return self._chunks(columns, set(numbers), CHUNK_BYTES)
+        skip, numbers = self._dialect.skip_lines, set(numbers)
+        row, block = skip + 1, ""
+        for block in self._blocks(size or CHUNK_BYTES, self._quoted):
+            if skip:
+                *skipped, block = block.split("\n", skip)
+                skip -= len(skipped)
+            if block and not skip:
+                with reading(self.label, "CSV with every quote closed"):
+                    chunk, rows = self._parse(self._tidy(block), columns, numbers, row)
+                row += rows
+                yield chunk
+        if not block.endswith("\n") and (last := block.rpartition("\n")[2].strip()):
+            self.remark(f'the last line has no line end, so it may be cut short: "{last[-60:]}".')
 
     def sample(self, columns: Sequence[str]) -> pl.DataFrame:
         return self._sample[list(columns)]
 
     @cached_property
     def _sample(self) -> pl.DataFrame:
-        parts = [pl.DataFrame(schema=self.schema)]
-        for chunk in islice(self._chunks(list(self.schema), set(), _HEAD_BYTES), _SAMPLE_HEADS):
-            parts.append(chunk.drop(ROW))
-            if sum(map(len, parts)) >= SAMPLE_ROWS:
+        rows = pl.DataFrame(schema=self.schema)
+        for chunk in self.chunks(list(self.schema), (), _HEAD_BYTES):
+            rows = pl.concat([rows, chunk.filter(~chunk[BROKEN]).drop(ROW, BROKEN)])
+            if rows.height >= SAMPLE_ROWS or rows.estimated_size() > 8 * _HEAD_BYTES:
                 break
-        return pl.concat(parts).head(SAMPLE_ROWS)
+        return rows.head(SAMPLE_ROWS)
 
-    def _chunks(
-        self, columns: Sequence[str], numbers: set[str], size: int
-    ) -> Iterator[pl.DataFrame]:
-        assert self.path is not None
-        skip = self._dialect.skip_lines
-        row = skip + 1
-        with reading(self.label, "CSV in UTF-8, with every quote closed"):
-            for block in _whole_lines(self.path, size, self._quoted):
-                if skip:
-                    *skipped, block = block.split(b"\n", skip)
-                    skip -= len(skipped)
-                if block and not skip:
-                    chunk, rows = self._parse(self._tidy(block), columns, numbers, row)
-                    row += rows
-                    yield chunk
-
-    def _tidy(self, block: bytes) -> bytes:
-        if self._dialect.separator == " ":
-            block = block.replace(b"\t", b" ")
-            while b"  " in block:
-                block = block.replace(b"  ", b" ")
-            return block.replace(b"\n ", b"\n").removeprefix(b" ")
-        separator = self._dialect.separator.encode()
-        return block.replace(separator + b' "', separator + b'"') if self._quoted else block
+    def _tidy(self, block: str) -> str:
+        separator = self._dialect.separator
+        block = COMMENT.sub("", block) if "#" in block else block
+        if separator == " ":
+            block = block.replace("\t", " ")
+            while "  " in block:
+                block = block.replace("  ", " ")
+            return block.replace("\n ", "\n").removeprefix(" ")
+        return block.replace(separator + ' "', separator + '"') if self._quoted else block
 
     def _parse(
-        self, block: bytes, columns: Sequence[str], numbers: set[str], row: int
+        self, block: str, columns: Sequence[str], numbers: set[str], row: int
     ) -> tuple[pl.DataFrame, int]:
         """Return a block's rows and their count. A column that is not all numbers leaves those."""
         try:
             chunk = self._read(block, columns or list(self.schema)[:1], numbers)
         except pl.exceptions.PolarsError:
-            if not numbers:
-                raise
             chunk = self._read(block, columns)
             numbers.intersection_update(plain_numbers(chunk))
-        rows = chunk.height
-        blank = _blank(chunk)
-        if blank.any():
+        if (blank := _blank(chunk)).any():
             blank = _blank(self._read(block, list(self.schema)))
-        chunk = chunk.with_columns(pl.int_range(row, row + rows).alias(ROW))
-        if (spilt := chunk[ROW].filter(_is_filled(chunk[_SPILL]))).len():
-            raise UserError(
-                f"{self.label}: row {spilt[0]}: expected {len(self.schema)} cells, got more. "
-                f'Put quotes around cells that contain "{self._dialect.separator}", or set '
-                "recording.separator or recording.header."
-            )
-        return (chunk.filter(~blank) if blank.any() else chunk)[[*columns, ROW]], rows
+        rows = pl.int_range(row, row + chunk.height).alias(ROW)
+        whole = chunk.with_columns(rows, _is_filled(chunk[BROKEN]))[[*columns, ROW, BROKEN]]
+        return whole.filter(~blank) if blank.any() else whole, chunk.height
 
     def _read(
-        self, block: bytes, columns: Sequence[str], numbers: Collection[str] = ()
+        self, block: str, columns: Sequence[str], numbers: Collection[str] = ()
     ) -> pl.DataFrame:
-        wanted = {*columns, _SPILL}
-        schema = {**self.schema, **dict.fromkeys(numbers, pl.Float64()), _SPILL: pl.String()}
+        wanted = {*columns, BROKEN}
+        schema = {**self.schema, **dict.fromkeys(numbers, pl.Float64()), BROKEN: pl.String()}
         return pl.read_csv(
-            block,
+            block.encode(),
             has_header=False,
             schema=schema,
             columns=[index for index, name in enumerate(schema) if name in wanted],
             separator=self._dialect.separator,
-            quote_char='"' if b'"' in block and self._quote.search(block) else None,
+            quote_char='"' if '"' in block and self._quote.search(block) else None,
             truncate_ragged_lines=True,
             missing_columns="insert",
             extra_columns="ignore",
@@ -165,67 +199,77 @@ def _is_filled(cells: pl.Series) -> pl.Series:
 def _blank(chunk: pl.DataFrame) -> pl.Series:
     blank = pl.repeat(True, chunk.height, eager=True)
     for cells in chunk:
-        blank &= ~_is_filled(cells)
-        if not blank.any():
+        if not (blank := blank & ~_is_filled(cells)).any():
             break
     return blank
 
 
 class JsonTable(Table):
-    """One JSON object a line. A nested value is the column `outer.inner`."""
+    """One JSON object a line, with its fields named as a device names them."""
 
     is_text = True
 
-    def __init__(self, path: Path) -> None:
-        self.label, self.path = str(path), path
-        self.schema = {}
-        for chunk in self._objects():
-            for name, dtype in chunk.schema.items():
-                known = self.schema.setdefault(name, dtype)
-                if dtype not in (known, pl.Null):
-                    numbers = dtype.is_numeric() and known.is_numeric()
-                    mixed = pl.Float64() if numbers else pl.String()
-                    self.schema[name] = dtype if known == pl.Null else mixed
-                if known.is_nested() or dtype.is_nested():
-                    self.schema[name] = pl.List(pl.Null)
+    def __init__(self, path: Path, blocks: Iterable[str], spec: RecordingSpec) -> None:
+        super().__init__(str(path), path)
+        self._spool, self._spec, first = Spool(), spec, 1
+        for block in blocks:
+            lines = block.removesuffix("\n").split("\n")
+            self._spool.add(self._frame(lines, first))
+            first += len(lines)
 
     def chunks(
         self, columns: Sequence[str], numbers: Collection[str] = ()
     ) -> Iterator[pl.DataFrame]:
-        row = 1
-        for chunk in self._objects():
-            rows = pl.int_range(row, row + chunk.height, eager=True).alias(ROW)
-            absent = pl.repeat(None, chunk.height, eager=True)
-            # No channel reads a list, so its items may be of any kind.
-            chunk = chunk.drop(name for name in chunk.columns if self.schema[name].is_nested())
-            cells = [chunk.get_column(name, default=absent).alias(name) for name in columns]
-            with reading(self.label, "values of one kind under each name"):
-                yield pl.DataFrame([*(each.cast(self.schema[each.name]) for each in cells), rows])
-            row += chunk.height
+        for chunk in self._spool.frames():
+            absent = (
+                pl.lit(None, self.schema[it]).alias(it) for it in {*columns} - {*chunk.columns}
+            )
+            yield chunk.with_columns(absent)[[*columns, ROW, BROKEN]]
 
-    def _objects(self) -> Iterator[pl.DataFrame]:
-        assert self.path is not None
-        lines = 0
-        with reading(self.label, "one JSON object a line"):
-            for block in filter(bytes.strip, _whole_lines(self.path, CHUNK_BYTES // 2)):
-                chunk = self._parse(block, lines)
-                lines += block.count(b"\n")
-                while any(dtype == pl.Struct for dtype in chunk.dtypes):
-                    chunk = chunk.unnest(pl.selectors.struct(), separator=".")
-                yield chunk
+    def _frame(self, lines: list[str], first: int) -> pl.DataFrame:
+        numbered = [
+            (number, fields)
+            for number, line in enumerate(lines, first)
+            if line.strip() and not line.lstrip().startswith(("#", "//"))
+            for fields in self._rows(line)
+        ]
+        rows = [fields or {} for _, fields in numbered]
+        names = dict.fromkeys(chain.from_iterable(rows))
+        if len(names.keys() | self.schema.keys()) > MAX_COLUMNS:
+            raise UserError(f"{self.label}: expected at most {MAX_COLUMNS:,} different fields.")
+        columns = [_series(name, [fields.get(name) for fields in rows]) for name in names]
+        for cells in columns:
+            kinds = [self.schema.get(cells.name), cells.dtype]
+            self.schema[cells.name] = next(kind for kind in _WIDEST_FIRST if kind in kinds)
+        places = [(number, fields is None) for number, fields in numbered]
+        return pl.DataFrame(places, {ROW: pl.Int64, BROKEN: pl.Boolean}, orient="row").hstack(
+            columns
+        )
 
-    def _parse(self, block: bytes, lines_before: int) -> pl.DataFrame:
-        if b"NaN" in block or b"Infinity" in block:
-            block = _NOT_FINITE.sub(rb'"\1"', block)
+    def _rows(self, line: str) -> Sequence[Fields | None]:
+        """Return a line's fields, with a row for each time of its named readings."""
         try:
-            return pl.read_ndjson(io.BytesIO(block), infer_schema_length=None)
-        except pl.exceptions.PolarsError:
-            # Polars does not say which line it could not read.
-            for number, line in enumerate(block.split(b"\n"), lines_before + 1):
-                try:
-                    orjson.loads(line.strip() or b"{}")
-                except orjson.JSONDecodeError as error:
-                    raise UserError(
-                        f"{self.label}: line {number}: expected one JSON object: {error.msg}."
-                    ) from error
-            raise
+            if type(document := loads(line)) is not dict:
+                return [None]
+            fields, items = flatten(document, _ITEMS)
+        except BadData:
+            return [None]
+        if not items:
+            return [fields]
+        spec = self._spec
+        key = next((it for it in (*spec.time, *_ITEMS.time) if it in fields), "time")
+        labels = {it: fields[it] for it in (spec.site or "site", *spec.device) if it in fields}
+        rows = {fields[key]: fields} if key in fields else {}
+        for item in items:
+            time = fields.get(key) if item.time is None else item.time
+            named = {item.prefix + name: value for name, value in item.fields.items()}
+            rows.setdefault(time, labels | {key: time}).update(named)
+        return list(rows.values())
+
+
+def _series(name: str, values: list[Any]) -> pl.Series:
+    if (kinds := set(map(type, values)) - {type(None)}) <= {int, float}:
+        with suppress(TypeError, OverflowError):  # A whole number may pass 64 bits.
+            return pl.Series(name, values, pl.Float64 if float in kinds else pl.Int64)
+    texts = values if kinds == {str} else [it if it is None else as_cell(it) for it in values]
+    return pl.Series(name, texts, pl.String)

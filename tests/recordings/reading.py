@@ -24,7 +24,7 @@ def rows(recording, *names):
     """Return (site, time, values...) with None for no reading and "gone" for a marker."""
     channels = [Channel(name, recording.categories(name)) for name in names or recording.columns]
     found = []
-    for block in recording.blocks(channels):
+    for block in recording.blocks(channels, repeats=True):
         for row, time in enumerate(block.times_ns.tolist()):
             cells = []
             for index, channel in enumerate(channels):

@@ -173,7 +173,7 @@ def test_letter_case_matters_only_where_it_tells_columns_apart():
 
 @pytest.mark.parametrize(
     "content",
-    [b"", b"time,x\n", b"PAR1 cut short", b"time,x\n1,\xb0\n", b"[{}]", b'{"a":1}\n{', b"\0\1"],
+    [b"", b"time,x\n", b"PAR1 cut short", b"time,x\n1,\x81\n", b"[{}]", b'{"a":1}\n{', b"\0\1"],
 )
 def test_an_unreadable_file_is_a_user_error_that_names_it(tmp_path, content):
     (tmp_path / "log").write_bytes(content)

@@ -17,7 +17,7 @@ def test_rows_come_back_as_a_stable_sort_gives_them(memory_bytes, presorted):
     pick = random.Random(memory_bytes)
     keys = [(pick.choice([1, 2, 10]), pick.randrange(-20, 100)) for _ in range(1500)]
     given = [(*key, number) for number, key in enumerate(sorted(keys) if presorted else keys)]
-    with Spool(memory_bytes) as spool:
+    with Spool(memory_bytes // 4) as spool:
         for frame in frame_of([(f"s{site}", *rest) for site, *rest in given]).iter_slices(40):
             spool.add(frame)
         chunks = list(spool.sorted())
