@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from thinwire.bundle.keys import Keys
 from thinwire.bundle.offload_spec import TOP_KEYS, OffloadSpec
 from thinwire.bundle.pipeline import Pipeline, PipelineLike, load_pipeline
+from thinwire.bundle.recording_spec import parse_recording
 from thinwire.factoring.feature_plan import COPYING_KINDS, FeaturePlan, computes, lay_out
 from thinwire.operators.blocks import Bools, Floats, Ints, Readings, Rows
 from thinwire.operators.errors import UserError
@@ -150,11 +152,21 @@ def feature_table(
     pipeline = load_pipeline(pipeline)
     with open_recording(recordings, pipeline.recording, pipeline.step_ns) as recording:
         if like is None:
+            pipeline = _knowing(pipeline, recording.worked_out())
             layout = lay_out(pipeline, recording)
         else:
             layout = FeaturePlan(like.channels, like.features, like.owners, like.unlearnt)
         table = _Builder(pipeline, recording, layout, like, ranges and like is None).build()
     return table.normalised() if learn and like is None else table
+
+
+def _knowing(pipeline: Pipeline, keys: dict[str, Any]) -> Pipeline:
+    """Add `[recording]` keys, which a bundle then takes to the devices."""
+    if not keys:
+        return pipeline
+    source = {**pipeline.source, "recording": {**pipeline.source.get("recording", {}), **keys}}
+    recording = parse_recording(Keys(source["recording"], pipeline.origin, "recording."))
+    return replace(pipeline, recording=recording, source=source)
 
 
 class _Builder:

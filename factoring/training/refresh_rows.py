@@ -29,7 +29,7 @@ def tables_like(
             with open_recording(sources, pipeline.recording, pipeline.step_ns) as recording:
                 channels = {
                     device: tuple(
-                        _knowing(it, recording.categories(it.name)) if it.name in needed else it
+                        _knowing(it, recording.new_categories(it)) if it.name in needed else it
                         for it in own
                     )
                     for device, own in channels.items()

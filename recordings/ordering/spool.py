@@ -93,12 +93,13 @@ class Spool:
         for keys in self.frames(["site", "time"]):
             sites.update(keys["site"].rle().struct["value"].unique())
             ordered, last = ordered and in_order(pl.concat([*last, keys])), [keys[-1:]]
-        rank = pl.col("site").cast(pl.Enum(sorted(sites, key=site_order))).to_physical()
+        names = pl.Series("site", sorted(sites, key=site_order), pl.String)
+        rank = pl.col("site").cast(pl.Enum(names)).to_physical()
         if len(self._ends) == 1:
             yield from (rows.sort(rank, "time", maintain_order=True) for rows in self.frames())
             return
         last = []
-        for piece in self.frames() if ordered else self._sort_on_disk(rank):
+        for piece in self.frames() if ordered else self._sort_on_disk(names, rank):
             rows = pl.concat([*last, piece])
             whole = count_before(rows, rows["site"][-1], rows["time"][-1])
             last = [rows[whole:]]
@@ -106,17 +107,18 @@ class Spool:
                 yield rows[:whole]
         yield from last
 
-    def _sort_on_disk(self, rank: pl.Expr) -> Iterator[pl.DataFrame]:
+    def _sort_on_disk(self, names: pl.Series, rank: pl.Expr) -> Iterator[pl.DataFrame]:
         import duckdb  # It takes longer to import than most recordings take to read.
 
         schema = next(self.frames()).schema
 
+        # The other columns go by number, so that no user's name stands in a query.
+        numbered = {it: f"c{at}" for at, it in enumerate(schema) if it not in ("site", "time")}
+
         def keyed(*_: object) -> Iterator[pl.DataFrame]:
-            # The columns go by number, so that no user's name stands in a query.
             for number, rows in enumerate(self.frames()):
                 came = pl.int_range(pl.len()) + (number << 32)
-                cells = (pl.nth(at).alias(f"c{at}") for at in range(rows.width))
-                yield rows.select(*cells, site=rank, time="time", came=came)
+                yield rows.with_columns(rank).rename(numbered).with_columns(came=came)
 
         source = register_io_source(keyed, schema=next(keyed()).schema).collect_batches()
         limit = f"{48 + len(schema) // 3}MB"
@@ -126,6 +128,6 @@ class Spool:
                 config={"memory_limit": limit, "temp_directory": folder, "threads": 1}
             ) as db,
         ):
-            query = db.from_arrow(source).order("site, time, came").select("COLUMNS('^c[0-9]')")
+            query = db.from_arrow(source).order("site, time, came").select("* EXCLUDE came")
             for rows in pl.scan_arrow_c_stream(query).collect_batches(chunk_size=self._piece_rows):
-                yield pl.DataFrame(rows.get_columns(), schema=schema)
+                yield pl.DataFrame(rows.with_columns(names[rows["site"]]).get_columns(), schema)

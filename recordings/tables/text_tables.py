@@ -62,7 +62,7 @@ def open_text(path: Path, spec: RecordingSpec) -> Table:
 def open_workbook(path: Path, spec: RecordingSpec) -> Table:
     """Open the sheet that `spec` names, or else the longest."""
     try:
-        book = load_workbook(io.BytesIO(path.read_bytes()), load_merged_cells=False)
+        book = load_workbook(io.BytesIO(path.read_bytes()))
         sheets = [
             book.get_sheet_by_name(it)
             for it in filter(None, [spec.sheet] if spec.sheet else book.sheet_names)
