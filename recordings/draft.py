@@ -21,6 +21,7 @@ from thinwire.recordings.drafting.guess_devices import as_name, guess_devices, s
 from thinwire.recordings.drafting.guess_layout import Guess, guess_layout
 from thinwire.recordings.recording import Recording, RecordingsLike
 
+_ON_A_GRID = "Readings come at no fixed rate, but always on a grid of this size."
 _RECORDING_KEYS = [field.name for field in fields(RecordingSpec)]
 
 
@@ -66,7 +67,11 @@ def draft_pipeline(
         "step": top["step"],
         "max_delay": _guess_max_delay(step_ns),
     } | top
-    holds = {} if "hold" in top else _guess_holds(timed, step_ns)
+    # Channels that always report together leave each other no gaps to fill.
+    whole = top["step"].reason == _ON_A_GRID and {it.readings for it in timed.values()} == {
+        recording.rows
+    }
+    holds = {} if "hold" in top or whole else _guess_holds(timed, step_ns)
     if len(holds) == len(profiles) and len(set(holds.values())) == 1:
         top["hold"], holds = next(iter(holds.values())), {}
 
@@ -160,7 +165,7 @@ def _guess_step(profiles: Sequence[ColumnProfile]) -> tuple[int, str]:
         period_ns = float(np.median([profile.period_ns for profile in profiles]))
         grid_ns = int(np.gcd.reduce(np.concatenate([profile.gaps_ns for profile in profiles])))
         if grid_ns >= max(period_ns / 20, MIN_STEP_NS):
-            return grid_ns, "Readings come at no fixed rate, but always on a grid of this size."
+            return grid_ns, _ON_A_GRID
         return _round_down(period_ns, 1), "Readings come at no fixed rate; this is a usual gap."
     fastest = min(regular, key=lambda profile: profile.period_ns)
     period_ns = fastest.period_ns

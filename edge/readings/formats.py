@@ -17,7 +17,6 @@ from thinwire.recordings.rules.json_fields import (
     NESTED,
     Fields,
     ItemKeys,
-    first_of,
     flatten,
     loads,
 )
@@ -89,7 +88,7 @@ def records_of(document: Any, prefix: str, keys: ItemKeys) -> list[Record]:
     if not items:
         return [Record(fields, prefix)]
     # A message's own fields label its items, and give the time of those that have none.
-    time = first_of(fields, keys.time)
+    time = fields.get(keys.time_field(fields))
     records = [Record(fields, prefix, kind="item")]
     for item in items:
         own, labels = time if item.time is None else item.time, ChainMap(fields, item.labels)

@@ -240,7 +240,9 @@ class TableLayout:
             rows = self._read_names(cells).with_columns(cells[ROW], time=times)
             return rows.filter(zoneless & times.is_not_null())
 
-        return settle_repeats(map(local_times, self.table.chunks(self._key_columns)), str(clock.zone))
+        return settle_repeats(
+            map(local_times, self.table.chunks(self._key_columns)), str(clock.zone)
+        )
 
     @cached_property
     def _decimal_marks(self) -> dict[str, str]:

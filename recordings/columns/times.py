@@ -238,7 +238,7 @@ def _for_polars(moment: rules.Moment, text: str) -> str:
     """Give a fraction its width where polars knows it, which reads several times faster."""
     digits = len(re.findall(r"[.,](\d+)", f".0 {text}")[-1])
     fraction = f"%{digits}f" if digits in (3, 6, 9) else "%.f"
-    pattern = moment.pattern.replace(".%f" if fraction == "%.f" else "%f", fraction)
+    pattern = re.sub(".%f" if fraction == "%.f" else "%f", fraction, moment.pattern)
     return pattern.replace("%Z", moment.zone)
 
 

@@ -35,6 +35,11 @@ class ItemKeys:
     good: tuple[str, ...] = ("true", "good", "ok", "192")
     """Any other quality marks the value as missing."""
 
+    def time_field(self, fields: Fields) -> str:
+        """Return the name of a message's own time, which items without one share."""
+        names = {name.lower(): name for name in fields}
+        return next((names[key.lower()] for key in self.time if key.lower() in names), self.time[0])
+
 
 class Item(NamedTuple):
     """One named reading of an array."""
@@ -92,8 +97,7 @@ def flatten(document: Fields, keys: ItemKeys | None = None) -> tuple[Fields, lis
     return fields, items
 
 
-def first_of(entry: Fields, keys: tuple[str, ...]) -> Any:
-    """Return the value of the first of `keys` that an object has."""
+def _first(entry: Fields, keys: tuple[str, ...]) -> Any:
     return next((entry[key] for key in keys if key in entry), None)
 
 
@@ -105,10 +109,10 @@ def _holds_items(array: list[Any], keys: ItemKeys) -> bool:
 
 def _items(array: list[Fields], keys: ItemKeys) -> Iterator[Item]:
     for entry in array:
-        name, value = as_text(first_of(entry, keys.name)), first_of(entry, keys.value)
-        time = first_of(entry, keys.time)
+        name, value = as_text(_first(entry, keys.name)), _first(entry, keys.value)
+        time = _first(entry, keys.time)
         prefix, named = (f"{name}.", value) if type(value) is dict else ("", {name: value})
-        fields, quality = flatten(named)[0], first_of(entry, keys.quality)
+        fields, quality = flatten(named)[0], _first(entry, keys.quality)
         if quality is not None and as_text(quality).lower() not in keys.good:
             fields = dict.fromkeys(fields, "unavailable")
         yield Item(prefix, fields, as_text(time) if type(time) in NESTED else time, entry)

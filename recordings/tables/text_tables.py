@@ -29,9 +29,8 @@ MAX_ROW_BYTES = 16 << 20
 
 _HEAD_BYTES = 1 << 18
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
-"""Given more to choose from, the library takes one degree sign for Chinese."""
+"""The first that fits counts. Left to choose, the library takes a degree sign for Chinese."""
 _TEXT = "Parquet, a workbook, or text in UTF-8, UTF-16, Windows-1252 or recording.encoding"
-_ITEMS = ItemKeys()
 _WIDEST_FIRST = (pl.String(), pl.Float64(), pl.Int64())
 
 Opener: TypeAlias = Callable[[], IO[str]]
@@ -45,8 +44,10 @@ def open_text(path: Path, spec: RecordingSpec) -> Table:
             start = file.read(_HEAD_BYTES)
         if len(start) == _HEAD_BYTES:  # The last character may be cut in two.
             start = start[: len(start.rstrip(bytes(range(128, 256)))) // 2 * 2]
-        found = charset_normalizer.from_bytes(start, cp_isolation=_ENCODINGS, threshold=1).best()
-        encoding = spec.encoding or (found.encoding if found else "utf_8")
+        fits = charset_normalizer.from_bytes(start, cp_isolation=_ENCODINGS, threshold=1)
+        encoding = spec.encoding or min(
+            (it.encoding for it in fits), key=_ENCODINGS.index, default="utf_8"
+        )
         opener = partial(open_file, path, "rt", encoding=encoding)
         head = next(_whole_lines(path, opener, _HEAD_BYTES), "")
     if "\0" in head[:100]:
@@ -64,7 +65,7 @@ def open_workbook(path: Path, spec: RecordingSpec) -> Table:
     try:
         book = load_workbook(io.BytesIO(path.read_bytes()))
         sheets = [
-            book.get_sheet_by_name(it)
+            book.get_sheet_by_name(it, load_merged_cells=False)
             for it in filter(None, [spec.sheet] if spec.sheet else book.sheet_names)
         ]
         sheet, text = max(sheets, key=lambda each: each.height), io.StringIO()
@@ -212,6 +213,7 @@ class JsonTable(Table):
     def __init__(self, path: Path, blocks: Iterable[str], spec: RecordingSpec) -> None:
         super().__init__(str(path), path)
         self._spool, self._spec, first = Spool(), spec, 1
+        self._keys = ItemKeys(time=(*spec.time[:1], *ItemKeys().time))
         for block in blocks:
             lines = block.removesuffix("\n").split("\n")
             self._spool.add(self._frame(lines, first))
@@ -251,13 +253,12 @@ class JsonTable(Table):
         try:
             if type(document := loads(line)) is not dict:
                 return [None]
-            fields, items = flatten(document, _ITEMS)
+            fields, items = flatten(document, self._keys)
         except BadData:
             return [None]
         if not items:
             return [fields]
-        spec = self._spec
-        key = next((it for it in (*spec.time, *_ITEMS.time) if it in fields), "time")
+        spec, key = self._spec, self._keys.time_field(fields)
         labels = {it: fields[it] for it in (spec.site or "site", *spec.device) if it in fields}
         rows = {fields[key]: fields} if key in fields else {}
         for item in items:
