@@ -26,7 +26,7 @@ def command(bundle: Path, report: Path | None) -> None:
         sending = f"sent on change, and at least every {facts['heartbeat_ticks']} ticks"
     head = f"{facts['name']}, bundle {facts['id']}: a prediction every {facts['hop']}, {sending}"
     nodes = [_node(name, node, facts["channels"][name]) for name, node in facts["nodes"].items()]
-    result(facts, "\n\n".join([head, *nodes, describe(facts)]))
+    result(facts, "\n\n".join([head, describe(facts), *nodes]))
 
 
 def _node(name: str, node: dict[str, Any], channels: dict[str, list[str]]) -> str:

@@ -7,6 +7,7 @@ import click
 
 from thinwire.cli.console import PATH, option, result, table, thinwire_command
 from thinwire.cli.network_options import network_choices, network_options
+from thinwire.cli.reports import cost_figures, describe_cost
 from thinwire.operators.errors import UserError
 
 _DEAD_SHOWN = 3
@@ -54,7 +55,7 @@ def command(
     bundle = train(pipeline, list(recordings), test=list(test) or None, **choices)
     bundle.save(output)
     report = bundle.cloud.report
-    figures = report["training"] | {"bundle": output, "id": bundle.id, "bytes": report["bytes"]}
+    figures = report["training"] | {"bundle": output, "id": bundle.id} | cost_figures(report)
     result(figures, f"{describe_training(report)}\n\nWrote {output}.")
 
 
@@ -68,6 +69,7 @@ def describe_training(report: dict[str, Any]) -> str:
 
     rows = ", ".join(f"{count:,} {part}" for part, count in scores["rows"].items())
     lines = [f"{report['model']}. Rows, held out by {scores['holdout']}: {rows}."]
+    lines += describe_cost(report)
     if left_out := {cause: count for cause, count in scores["left_out"].items() if count}:
         causes = (f"{count:,} {cause.replace('_', ' ')}" for cause, count in left_out.items())
         lines.append(f"Left out: {', '.join(causes)}.")
@@ -102,10 +104,4 @@ def describe_training(report: dict[str, Any]) -> str:
         shares = offload["shares"] | {"policy": None}
         places = [(it, show(offload["accuracy"][it]), show(shares[it])) for it in shares]
         lines += ["", table(("made at", "test accuracy", "share, on a simulated link"), places)]
-    sent = report["bytes"]
-    lines += [
-        "",
-        f"Bytes a prediction: {sent['body']:.1f} body, {sent['payload']:.1f} payload, "
-        f"against {sent['float32']:,} as float32.",
-    ]
     return "\n".join(lines)

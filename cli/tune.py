@@ -8,14 +8,16 @@ import click
 from thinwire.cli import train
 from thinwire.cli.console import PATH, option, progress_bar, result, table, thinwire_command
 from thinwire.cli.network_options import check_written, network_choices
+from thinwire.cli.reports import cost_figures
 
 
 @thinwire_command
 @option(
     "--max-loss",
     type=float,
-    help="Send the fewest bytes within this loss: 0.01 is a point of accuracy, or 1% more RMSE.",
+    help="Send the least wire within this loss: 0.01 is a point of accuracy, or 1% more RMSE.",
 )
+@option("--max-wire", type=float, help="Score best within these wire bytes a prediction.")
 @option("--max-bytes", type=float, help="Score best within these payload bytes a prediction.")
 @option("--report", type=PATH, help="Also write an HTML page about the search.")
 def command(
@@ -47,7 +49,7 @@ def command(
     facts = bundle.cloud.report
     figures = {"bundle": output, "id": bundle.id, "report": report}
     result(
-        facts["training"] | figures | {key: facts[key] for key in ("bytes", "tuning")},
+        facts["training"] | figures | cost_figures(facts) | {"tuning": facts["tuning"]},
         f"{train.describe_training(facts)}\n\n{_describe(facts)}\n\n"
         f"Wrote {' and '.join(map(str, written))}.",
     )
@@ -68,8 +70,7 @@ def _describe(facts: dict[str, Any]) -> str:
             it.name,
             show_score(metric, it.score),
             show_score(metric, worst(silent.values())),
-            f"{it.body:.2f}",
-            f"{it.payload:.2f}",
+            *(f"{size:.2f}" for size in (it.wire, it.payload, it.body)),
         )
         for it, silent in zip(
             standing(facts).contenders,
@@ -77,7 +78,7 @@ def _describe(facts: dict[str, Any]) -> str:
             strict=False,
         )
     ]
-    header = ("test rows", METRICS[metric], "worst with a device silent", "body", "payload")
+    header = ("test rows", METRICS[metric], "worst with a device silent", "wire", "payload", "body")
     chosen = trials[tuning["chosen"]]
     lines = [f"Of {len(trials)} models, the best has {describe_trial(chosen)}."]
     if not tuning["chosen"]:
@@ -90,6 +91,7 @@ def _describe(facts: dict[str, Any]) -> str:
             f"The loss is {chosen['validation']['loss']:.4f} on the validation rows, but "
             f"{tuning['loss']:.4f} on the test rows, which is over --max-loss."
         )
-    if tuning["max_bytes"] is not None and chosen["test"]["payload"] > tuning["max_bytes"]:
-        lines.append("It fits on the recording, but the test rows take more than --max-bytes.")
+    for limit, size in (("wire", "wire"), ("bytes", "payload")):
+        if (most := tuning[f"max_{limit}"]) is not None and chosen["test"][size] > most:
+            lines.append(f"It fits on the recording, but the test rows exceed --max-{limit}.")
     return "\n".join(lines)

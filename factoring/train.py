@@ -62,6 +62,14 @@ def train(
     return bundle
 
 
+def check_kind(model: str) -> None:
+    """Refuse a kind of model that there is not."""
+    if model not in KINDS:
+        raise UserError(
+            f'--model: expected one of {", ".join(KINDS)}, got "{model}".{suggest(model, KINDS)}'
+        )
+
+
 def trainer(model: str, pipeline: Pipeline) -> "partial[Bundle]":
     """Return the function that turns a `Task` and settings into a kind's bundle."""
     if pipeline.offload.is_learnt:
@@ -77,10 +85,7 @@ def prepare(
     **holding: Any,
 ) -> tuple["partial[Bundle]", Task, FeatureTable]:
     """Return the function that trains a kind, its task, and the rows to measure bytes on."""
-    if model not in KINDS:
-        raise UserError(
-            f'--model: expected one of {", ".join(KINDS)}, got "{model}".{suggest(model, KINDS)}'
-        )
+    check_kind(model)
     pipeline = learning_pipeline(pipeline, model, exits=False)
     fit = partial(trainer(model, pipeline), **settings)
     if KINDS[model].startswith("neural."):

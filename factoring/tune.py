@@ -2,15 +2,15 @@
 
 Besides the keys that `train` gives it, a tuned bundle's report has `tuning`:
 
-    max_loss, max_bytes   the goal. One of them is None
+    max_loss, max_wire, max_bytes   the goal. All but one are None
     metric                "accuracy" or "rmse"
     chosen                the index of this bundle among the trials
     trials                in the order tried, the untuned model first:
         settings      such as `bins`
         devices       the devices that it needs, and `features`, how many they use
         scout         whether it learnt from only a sample of the training rows
-        validation    `score`, `loss`, `loss_bound` and `payload`, on which the choice is made
-        test          `score`, and bytes a prediction: `body` and `payload`
+        validation    `score`, `loss`, `loss_bound`, `wire` and `payload`: what decides
+        test          `score`, and bytes a prediction: `wire`, `body` and `payload`
         frontier      whether every other trial, in validation, sends more or scores worse
     failures              settings that gave no model, each with its `cause`
     untuned               its `bytes` and `silent` scores on the test rows
@@ -31,7 +31,8 @@ from thinwire.bundle.pipeline import PipelineLike
 from thinwire.factoring.measure import measure_bytes
 from thinwire.factoring.offload.exits import learning_pipeline
 from thinwire.factoring.splitting.flash import stored_bytes, with_flash
-from thinwire.factoring.train import prepare
+from thinwire.factoring.tolerance.savings import advised
+from thinwire.factoring.train import check_kind, prepare
 from thinwire.factoring.training.scores import predictions, score, training_report
 from thinwire.factoring.training_task import Task
 from thinwire.factoring.tuning.features import sent_features
@@ -50,6 +51,7 @@ def tune(
     *,
     model: str = "xgboost",
     max_loss: float | None = None,
+    max_wire: float | None = None,
     max_bytes: float | None = None,
     test: RecordingsLike | None = None,
     holdout: str = "time",
@@ -62,11 +64,13 @@ def tune(
 ) -> Bundle:
     """Search for a smaller model than `train` gives, whose options this shares.
 
-    `max_loss` asks for the fewest payload bytes within that loss of accuracy (0.01 is one point)
-    or rise of RMSE (0.01 is 1%). `max_bytes` asks for the best score within that many payload
-    bytes a prediction. `progress` is called with the models trained and a guess at their total.
+    `max_loss` asks for the fewest wire bytes within that loss of accuracy (0.01 is one point)
+    or rise of RMSE (0.01 is 1%). `max_wire` asks for the best score within that many wire bytes a
+    prediction, and `max_bytes` within that many of payload. `progress` is called with the models
+    trained and a guess at their total.
     """
-    goal = _goal(max_loss, max_bytes)
+    goal = _goal(max_loss, max_wire, max_bytes)
+    check_kind(model)
     pipeline = learning_pipeline(with_flash(pipeline, flash), model, exits)
     holding = {"test": test, "holdout": holdout, "predict": predict, "seed": seed}
     train, task, recorded = prepare(pipeline, recordings, model, settings, **holding)
@@ -79,40 +83,45 @@ def tune(
 
     advance()
     untuned, train = with_one_teacher(task, train)
-    search = Search(task, recorded, _space(model, task, train, untuned), goal, advance)
+    space = _space(model, task, train, untuned, goal.size)
+    search = Search(task, recorded, space, goal, advance)
     best = search.run(untuned)
     if best is None:
         raise _nothing_fits(goal, search.trials)
-    report = best.bundle.cloud.report
+    report = advised(best.bundle, recorded).cloud.report
     report["training"] = {"model": model} | training_report(task, best.bundle)
-    report["tuning"] = {"max_loss": max_loss, "max_bytes": max_bytes} | _report(
-        search, best, test is not None
-    )
+    report["tuning"] = {"max_loss": max_loss, "max_wire": max_wire, "max_bytes": max_bytes}
+    report["tuning"] |= _report(search, best, test is not None)
     return best.bundle
 
 
-def _goal(max_loss: float | None, max_bytes: float | None) -> Limit:
-    if max_loss is not None and max_bytes is None:
-        if not 0 <= max_loss < 1:
+def _goal(max_loss: float | None, max_wire: float | None, max_bytes: float | None) -> Limit:
+    limits = {"--max-loss": max_loss, "--max-wire": max_wire, "--max-bytes": max_bytes}
+    given = {name: limit for name, limit in limits.items() if limit is not None}
+    if len(given) != 1:
+        got = " and ".join(given) or "none"
+        raise UserError(f"expected one of --max-loss, --max-wire and --max-bytes, got {got}.")
+    ((name, limit),) = given.items()
+    if max_loss is not None:
+        if not 0 <= limit < 1:
             raise UserError(
-                f"--max-loss: expected a fraction from 0 up to 1, got {max_loss:g}. "
+                f"--max-loss: expected a fraction from 0 up to 1, got {limit:g}. "
                 "One point of accuracy, or 1% more RMSE, is 0.01."
             )
-        return Limit(max_loss=max_loss)
-    if max_bytes is not None and max_loss is None:
-        if not 0 < max_bytes < inf:
-            raise UserError(f"--max-bytes: expected a number above 0, got {max_bytes:g}.")
-        return Limit(max_bytes=max_bytes)
-    given = "neither" if max_loss is None else "both"
-    raise UserError(f"expected one of --max-loss and --max-bytes, got {given}.")
+        return Limit(max_loss=limit)
+    if not 0 < limit < inf:
+        raise UserError(f"{name}: expected a number above 0, got {limit:g}.")
+    return Limit(max_bytes=limit, size="wire" if max_bytes is None else "payload")
 
 
-def _space(model: str, task: Task, train: "partial[Bundle]", untuned: Bundle) -> Space[Any]:
+def _space(
+    model: str, task: Task, train: "partial[Bundle]", untuned: Bundle, size: str
+) -> Space[Any]:
     if model == "linear":
-        return FeatureSpace(task, train, untuned)
+        return FeatureSpace(task, train, untuned, size)
     if model in ("xgboost", "forest", "tree"):
-        return TreeSpace(task, boost_once if model == "xgboost" else train, untuned)
-    return NetworkSpace(task, train, untuned)
+        return TreeSpace(task, boost_once if model == "xgboost" else train, untuned, size)
+    return NetworkSpace(task, train, untuned, size)
 
 
 def _nothing_fits(goal: Limit, trials: list[Trial]) -> UserError:
@@ -122,16 +131,19 @@ def _nothing_fits(goal: Limit, trials: list[Trial]) -> UserError:
             f"flash: of the models within the limit, the smallest needs {needed:,} bytes on one "
             "node. Allow that much, or loosen the limit."
         )
-    least = min(trials, key=lambda trial: trial.payload)
+    least = min(trials, key=lambda trial: trial.sent)
     report = least.bundle.cloud.report
-    header = report["bytes"]["payload"] - report["bytes"]["body"]
+    header = least.sent - report["bytes"]["body"]
     advice = "Allow more bytes."
-    if header > least.payload / 3:
+    if header > least.sent / 3:
         advice = "Allow more bytes, or raise max_delay so that more ticks share a header."
+    if least.bundle.pipeline.heartbeat_ticks:
+        advice = "Allow more bytes, or raise tolerance or heartbeat so that devices speak less."
     return UserError(
-        f"--max-bytes: no model fits in {goal.max_bytes:g} payload bytes a prediction. The least "
-        f"found is {least.payload + 0.005:.2f}, from {', '.join(least.bundle.devices)}. Of that, "
-        f"{header:.2f} is headers, in {report['frame_ticks']}-tick frames. {advice}"
+        f"--max-{'wire' if goal.size == 'wire' else 'bytes'}: no model fits in {goal.max_bytes:g} "
+        f"{goal.size} bytes a prediction. The least found is {least.sent + 0.005:.2f}, from "
+        f"{', '.join(least.bundle.devices)}. Of that, {header:.2f} is headers, in "
+        f"{report['frame_ticks']}-tick frames. {advice}"
     )
 
 
@@ -162,7 +174,7 @@ def _row(search: Search[Any], trial: Trial, sent: dict[str, Any]) -> dict[str, A
         for table in (task.validation, task.test)
     )
     beaten = any(
-        (other.payload, other.loss) < (trial.payload, trial.loss) and other.loss <= trial.loss
+        (other.sent, other.loss) < (trial.sent, trial.loss) and other.loss <= trial.loss
         for other in search.trials
     )
     return {
@@ -174,8 +186,8 @@ def _row(search: Search[Any], trial: Trial, sent: dict[str, Any]) -> dict[str, A
             "score": validation,
             "loss": trial.loss,
             "loss_bound": trial.loss_bound,
-            "payload": trial.payload,
+            **{key: bundle.cloud.report["bytes"][key] for key in ("wire", "payload")},
         },
-        "test": {"score": test, "body": sent["body"], "payload": sent["payload"]},
+        "test": {"score": test, **{key: sent[key] for key in ("wire", "body", "payload")}},
         "frontier": not beaten,
     }

@@ -39,6 +39,7 @@ def figures() -> Iterator[Figure]:
         yield Figure(f"{model.name}, worst with a device silent", 100 * min(silent.values()), "%")
         yield Figure(f"{model.name}, body", model.body, "bytes", at_most=body)
         yield Figure(f"{model.name}, payload", model.payload, "bytes")
+        yield Figure(f"{model.name}, wire", model.wire, "bytes")
     yield Figure("models trained", len(report["tuning"]["trials"]))
     yield Figure("CPU time", cpu_seconds, "s")
     yield Figure("time", seconds, "s", at_most=300)

@@ -11,6 +11,7 @@ class Contender(NamedTuple):
     """One way to send, with its bytes a prediction."""
 
     name: str
+    wire: float
     body: float
     payload: float
     score: float | None
@@ -42,7 +43,7 @@ def describe_trial(trial: dict[str, Any]) -> str:
 def standing(report: dict[str, Any]) -> Standing:
     """Compare a bundle's report with the same predictions sent in plainer ways.
 
-    Those pay the same headers. For a tuned bundle, they carry the untuned model.
+    Those send every frame, with the same headers. For a tuned bundle, they carry the untuned model.
     """
     sent, contenders = report["bytes"], []
     metric, rows, value = None, "a sample of the rows given to split", None
@@ -52,16 +53,16 @@ def standing(report: dict[str, Any]) -> Standing:
         metric, value = report["score"]["metric"], report["score"]["value"]
     if tuning := report.get("tuning"):
         tuned = tuning["trials"][tuning["chosen"]]["test"]
-        contenders.append(Contender("tuned", tuned["body"], tuned["payload"], value))
+        contenders.append(Contender("tuned", tuned["wire"], tuned["body"], tuned["payload"], value))
         sent, value = tuning["untuned"]["bytes"], tuning["trials"][0]["test"]["score"]
     name = "untuned" if tuning else "this bundle"
-    contenders.append(Contender(name, sent["body"], sent["payload"], value))
+    contenders.append(Contender(name, sent["wire"], sent["body"], sent["payload"], value))
     header = sent["payload"] - sent["body"]
     for key in ("mixed_radix", "float32"):
         if sent[key] is not None:
-            contenders.append(
-                Contender(key.replace("_", " "), sent[key], sent[key] + header, value)
-            )
+            wire = sent["float32_wire"] - sent["float32"] + sent[key]
+            name = key.replace("_", " ")
+            contenders.append(Contender(name, wire, sent[key], sent[key] + header, value))
     return Standing(metric, rows, contenders)
 
 
@@ -71,12 +72,12 @@ def frontier_chart(report: dict[str, Any], title: str = "Score against bytes") -
     if metric is None:
         return None
 
-    def point(name: str, payload: float, score: float) -> Point:
-        return Point(payload, score, f"{name}: {show_score(metric, score)} at {payload:.2f} bytes")
+    def point(name: str, wire: float, score: float) -> Point:
+        return Point(wire, score, f"{name}: {show_score(metric, score)} at {wire:.2f} bytes")
 
     def tried(on_frontier: bool) -> list[Point]:
         return sorted(
-            point(describe_trial(trial), trial["test"]["payload"], trial["test"]["score"])
+            point(describe_trial(trial), trial["test"]["wire"], trial["test"]["score"])
             for trial in report["tuning"]["trials"]
             if trial["frontier"] == on_frontier
         )
@@ -90,13 +91,13 @@ def frontier_chart(report: dict[str, Any], title: str = "Score against bytes") -
         "mixed radix": ("purple", "triangle"),
         "untuned": ("green", "diamond"),
     }
-    for name, _, payload, score in reversed(contenders):
+    for name, wire, _, _, score in reversed(contenders):
         colour, marker = looks.get(name, ("orange", "star"))
-        series.append(Series(name, [point(name, payload, score or 0)], "points", colour, marker))
+        series.append(Series(name, [point(name, wire, score or 0)], "points", colour, marker))
     show = (lambda value: f"{100 * value:.5g}%") if metric == "accuracy" else "{:.5g}".format
     return Chart(
         title,
-        Axis("Payload bytes a prediction (log scale)", log=True),
+        Axis("Wire bytes a prediction (log scale)", log=True),
         Axis(f"{METRICS[metric]} on {rows}", show=show),
         [own for own in series if own.points],
     )

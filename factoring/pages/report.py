@@ -6,6 +6,7 @@ from typing import Any
 
 from thinwire.bundle.bundle import Bundle, BundleLike
 from thinwire.bundle.inspection import inspect
+from thinwire.factoring.pages.costs import savings_lines, show_megabytes, tolerance_lines
 from thinwire.factoring.pages.frontier import (
     METRICS,
     Standing,
@@ -35,6 +36,7 @@ def write_report(bundle: BundleLike, path: str | PathLike[str]) -> None:
         facts["name"],
         tag("p", about, class_="faint"),
         _headline(facts, compared),
+        *(tag("p", line) for line in tolerance_lines(facts) + savings_lines(facts)),
         _scores(facts, compared),
         _bytes(facts),
         _silence(facts, compared),
@@ -47,28 +49,28 @@ def _headline(facts: dict[str, Any], compared: Standing) -> Markup:
     ours, floats = compared.contenders[0], compared.contenders[-1]
     needed = len(facts["silent"])
     figures = [
-        ("Payload a prediction", f"{ours.payload:,.2f} B"),
-        ("Payload against float32", f"{ours.payload / floats.payload:.1%}"),
+        ("Wire a prediction", f"{ours.wire:,.1f} B"),
+        ("A site's month", f"{show_megabytes(facts['bytes']['megabytes_a_month'])} MB"),
+        ("Wire against float32", f"{ours.wire / floats.wire:.1%}"),
         ("Devices needed", f"{needed} of {needed + len(facts['unused'])}"),
     ]
     if compared.metric:
-        figures.insert(0, (METRICS[compared.metric], show_score(compared.metric, ours.score)))
+        figures.insert(3, (METRICS[compared.metric], show_score(compared.metric, ours.score)))
     return tiles(figures)
 
 
 def _scores(facts: dict[str, Any], compared: Standing) -> Markup:
     metric, chart = compared.metric, frontier_chart(facts)
     rows = [
-        (it.name, show_score(metric, it.score), f"{it.body:,.2f}", f"{it.payload:,.2f}")
+        (it.name, show_score(metric, it.score), *_sizes(it.wire, it.payload, it.body))
         for it in compared.contenders
     ]
     model = "the untuned model's" if "tuning" in facts else "the same"
-    on_change = " Sending only on change, as this pipeline does, can save more."
     notes = (
         "Bytes are for one prediction, over the links that reach the cloud. The body is the coded "
-        f"partials, and the payload adds frame headers. The baselines give {model} predictions "
-        "and pay the same headers. MQTT and TCP come on top, so the saving on the wire is "
-        f"smaller: thinwire replay reports it.{on_change * bool(facts['heartbeat_ticks'])}"
+        "partials, and the payload adds frame headers. The wire is an estimate that adds MQTT, "
+        f"TCP, IP and receipts, and the month adds TLS too. The baselines give {model} "
+        "predictions, and send every frame with the same headers."
     )
     return section(
         "Score against bytes",
@@ -76,13 +78,19 @@ def _scores(facts: dict[str, Any], compared: Standing) -> Markup:
         chart.figure()
         if chart
         else "There is no score: the data had no target that fits the model.",
-        table(("Sent as", METRICS.get(metric or "", "Score"), "Body", "Payload"), rows),
+        table(("Sent as", METRICS.get(metric or "", "Score"), "Wire", "Payload", "Body"), rows),
         tag("p", notes, class_="faint"),
     )
 
 
+def _sizes(*sizes: float) -> list[str]:
+    return [f"{size:,.2f}" for size in sizes]
+
+
 def _goal(tuning: dict[str, Any]) -> str:
-    if tuning["max_loss"] is None:
+    if tuning.get("max_wire") is not None:
+        goal = f"the best score within {tuning['max_wire']:g} wire bytes"
+    elif tuning["max_loss"] is None:
         goal = f"the best score within {tuning['max_bytes']:g} payload bytes"
     else:
         limit = f"{100 * tuning['max_loss']:g}"
@@ -96,26 +104,26 @@ def _goal(tuning: dict[str, Any]) -> str:
 
 
 def _bytes(facts: dict[str, Any]) -> Markup:
-    nodes = sorted(facts["nodes"].items(), key=lambda item: -item[1]["bytes"]["payload"])
+    nodes = sorted(facts["nodes"].items(), key=lambda item: -item[1]["bytes"]["wire"])
     most_bits = max(column["bits"] for _, node in nodes for column in node["columns"])
     rows = []
     for name, node in nodes:
-        body, payload = node["bytes"]["body"], node["bytes"]["payload"]
+        body, wire = node["bytes"]["body"], node["bytes"]["wire"]
         columns = sorted(node["columns"], key=lambda column: -column["bits"])
         within = [Bar(it["explain"], [it["bits"]], f"{it['bits']:,.2f} bits") for it in columns]
         rows.append(
             Bar(
                 f"{name} \N{RIGHTWARDS ARROW} {node['parent']}" if node["parent"] else name,
-                [body, payload - body],
-                f"{body:,.2f} + {payload - body:,.2f} bytes",
+                [body, wire - body],
+                f"{body:,.2f} + {wire - body:,.2f} bytes",
                 bars(within, most_bits),
             )
         )
     unused = f"The model needs nothing from {', '.join(facts['unused'])}."
     return section(
         "Bytes by device and feature",
-        "The body, and in grey the header, for one prediction in the recording. Open a device "
-        "for an estimate of how its body divides.",
+        "The body, and in grey the rest of the wire, for one prediction in the recording. Open a "
+        "device for an estimate of how its body divides.",
         bars(rows),
         unused if facts["unused"] else None,
     )
@@ -163,7 +171,7 @@ def _trials(tuning: dict[str, Any]) -> Markup:
         marks = "untuned: " * (index == 0) + describe_trial(trial)
         name = tag("b", f"{marks} (chosen)") if index == tuning["chosen"] else marks
         scores = (show_score(tuning["metric"], trial[it]["score"]) for it in ("validation", "test"))
-        rows.append((name, *scores, f"{trial['test']['payload']:,.2f}"))
+        rows.append((name, *scores, f"{trial['test']['wire']:,.2f}"))
     scouts = any(trial["scout"] for trial in tuning["trials"])
     return section(
         "Trials",
@@ -172,6 +180,6 @@ def _trials(tuning: dict[str, Any]) -> Markup:
         else None,
         folded(
             f"All {len(rows)}, in the order tried",
-            table(("Model", "Validation", "Test", "Payload"), rows),
+            table(("Model", "Validation", "Test", "Wire"), rows),
         ),
     )

@@ -79,7 +79,8 @@ def _held_out(table: FeatureTable, validation: FeatureTable | None) -> Bools:
         own, theirs = (it.ticks * len(it.sites) + it.site_index for it in (table, validation))
         if (held := np.isin(own, theirs)).any():
             return held
-    return np.isin((np.arange(len(table)) + 0.5) * 30 // len(table) % 10, (2, 5, 9))
+    held = np.isin((np.arange(len(table)) + 0.5) * 30 // len(table) % 10, (2, 5, 9))
+    return held if held.any() else ~held
 
 
 class _Search:

@@ -52,10 +52,11 @@ def sent_features(bundle: Bundle) -> frozenset[str]:
     return frozenset(feature.name for part in bundle.parts.values() for feature in part.features)
 
 
-def mostly_headers(bundle: Bundle) -> bool:
-    """Whether the body is so small a part of the payload that only fewer devices will help."""
+def mostly_headers(bundle: Bundle, size: str) -> bool:
+    """Whether the body is so small a part of "wire" or "payload" that only fewer devices help."""
     sent = bundle.cloud.report["bytes"]
-    return bool(sent["body"] < 0.1 * sent["payload"])
+    # On change, coarser codes also make fewer messages.
+    return not bundle.pipeline.heartbeat_ticks and bool(sent["body"] < 0.1 * sent[size])
 
 
 def narrowed(table: FeatureTable, kept: Collection[str]) -> FeatureTable:
@@ -71,13 +72,13 @@ def narrowed(table: FeatureTable, kept: Collection[str]) -> FeatureTable:
 
 
 def worth_keeping(
-    task: Task, bundle: Bundle, share: float, *, whole_devices: bool = False
+    task: Task, bundle: Bundle, share: float, size: str, *, whole_devices: bool = False
 ) -> frozenset[str]:
     """Drop features until about `share` of the bytes are left, or only one feature is.
 
     Dropping a device's last feature saves its header too, so all of them may go at once.
     """
-    links = _links(task, bundle, whole_devices)
+    links = _links(task, bundle, size, whole_devices)
     wanted = share * sum(link.bits() for link in links)
     while sum(link.bits() for link in links) > wanted:
         cuts = [
@@ -94,12 +95,12 @@ def worth_keeping(
     return frozenset(name for link in links for item in link.items for name in item.features)
 
 
-def _links(task: Task, bundle: Bundle, whole_devices: bool) -> list[_Link]:
+def _links(task: Task, bundle: Bundle, size: str, whole_devices: bool) -> list[_Link]:
     shuffler, links = _Shuffler(task, bundle), []
     for device in bundle.devices:
         node, facts = bundle.node(device), bundle.cloud.report["nodes"][device]
         names = tuple(feature.name for feature in node.part.features)
-        body, payload = (8 * facts["bytes"][key] for key in ("body", "payload"))
+        body, whole = (8 * facts["bytes"][key] for key in ("body", size))
         if whole_devices:
             costs = {names: body}
         elif node.alphabets is None or node.part.answering:
@@ -108,7 +109,7 @@ def _links(task: Task, bundle: Bundle, whole_devices: bool) -> list[_Link]:
             own = zip(names, facts["columns"], strict=False)
             costs = {(name,): max(column["bits"], 1e-3) for name, column in own}
         items = [_Item(group, shuffler.gain(device, group), bits) for group, bits in costs.items()]
-        links.append(_Link(sorted(items, key=lambda it: it.gain / it.bits), payload - body, body))
+        links.append(_Link(sorted(items, key=lambda it: it.gain / it.bits), whole - body, body))
     return links
 
 

@@ -51,8 +51,8 @@ class NetworkSpace:
 
     has_scouts = False
 
-    def __init__(self, task: Task, train: "partial[Bundle]", untuned: Bundle) -> None:
-        self._task, self._train = task, train
+    def __init__(self, task: Task, train: "partial[Bundle]", untuned: Bundle, size: str) -> None:
+        self._task, self._train, self._size = task, train, size
         self._rate_weight = untuned.cloud.report["network"]["settings"]["rate_weight"]
         self._teacher = untuned.cloud.report["network"]["teacher"]
 
@@ -69,10 +69,10 @@ class NetworkSpace:
             settings = Narrowing(frozenset(self._task.training.values), k, bits, self._rate_weight)
         # A teacher needs every feature, and is given the same tables as its student.
         if self._teacher is None:
-            kept = worth_keeping(self._task, bundle, share, whole_devices=True)
+            kept = worth_keeping(self._task, bundle, share, self._size, whole_devices=True)
             if kept != sent_features(bundle):
                 yield replace(settings, features=kept)
-        if mostly_headers(bundle):
+        if mostly_headers(bundle, self._size):
             return
         if settings.k > 1:
             yield replace(settings, k=settings.k * 2 // 3)

@@ -13,9 +13,9 @@ from typing import Any, Generic, Protocol, TypeVar
 import numpy as np
 
 from thinwire.bundle.bundle import Bundle
-from thinwire.factoring.measure import measure_bytes
 from thinwire.factoring.splitting.flash import too_large
 from thinwire.factoring.table import FeatureTable
+from thinwire.factoring.tolerance.calibration import calibrated
 from thinwire.factoring.training.scores import predictions
 from thinwire.factoring.training_task import Task
 from thinwire.operators.blocks import Floats
@@ -40,8 +40,8 @@ class Trial:
     """None for the untuned model."""
     bundle: Bundle
     scout: bool
-    payload: float
-    """Bytes a prediction, in frames of the whole recording."""
+    sent: float
+    """Bytes a prediction, as the goal counts them, in frames of the whole recording."""
     loss: float
     """Against the untuned model: accuracy given up, or RMSE added as a share."""
     loss_bound: float
@@ -74,16 +74,18 @@ class Limit:
 
     max_loss: float = inf
     max_bytes: float = inf
+    size: str = "wire"
+    """Which bytes count: "wire" or "payload"."""
 
     def admits(self, trial: Trial) -> bool:
         """Whether a trial is within the limit, whatever room it needs on a device."""
-        return trial.loss_bound <= self.max_loss and trial.payload <= self.max_bytes
+        return trial.loss_bound <= self.max_loss and trial.sent <= self.max_bytes
 
     def rank(self, trial: Trial) -> tuple[float, float]:
         """Return what to sort trials by, best first. It is infinite beyond the limit or `flash`."""
         if not self.admits(trial) or too_large(trial.bundle):
             return inf, inf
-        return (trial.payload, trial.loss) if self.max_loss < inf else (trial.loss, trial.payload)
+        return (trial.sent, trial.loss) if self.max_loss < inf else (trial.loss, trial.sent)
 
 
 @dataclass
@@ -126,10 +128,10 @@ class Search(Generic[S]):
                 break
             # Too fine a step might save nothing, and too coarse a one jumps far below the limit.
             share = _STEP_SHARE
-            if here.payload > self.goal.max_bytes:
-                share = max(share, 0.96 * self.goal.max_bytes / here.payload)
-            smaller = [it for it in self._steps(here, share) if it.payload < here.payload]
-            if not smaller and here.payload > self.goal.max_bytes:
+            if here.sent > self.goal.max_bytes:
+                share = max(share, 0.96 * self.goal.max_bytes / here.sent)
+            smaller = [it for it in self._steps(here, share) if it.sent < here.sent]
+            if not smaller and here.sent > self.goal.max_bytes:
                 smaller = self._steps(here, _STEP_SHARE)
             if not smaller:
                 break
@@ -155,7 +157,7 @@ class Search(Generic[S]):
                 scout = best
             if scout is None and best.settings is None and self.goal.max_loss < inf:
                 # The gain is only a guess, so the nearest miss gets its chance before giving up.
-                smaller = (it for it in scouts if it.payload < best.payload)
+                smaller = (it for it in scouts if it.sent < best.sent)
                 scout = min(smaller, key=lambda it: it.loss_bound, default=None)
             if scout is None:
                 break
@@ -193,12 +195,12 @@ class Search(Generic[S]):
         return self._seen[settings, scout]
 
     def _judge(self, settings: S | None, bundle: Bundle, scout: bool) -> Trial:
-        bundle.cloud.report.update(measure_bytes(bundle, self.recorded))
-        payload = bundle.cloud.report["bytes"]["payload"]
+        bundle = calibrated(bundle, self.recorded, self.task.training, self.task.validation)
+        sent = bundle.cloud.report["bytes"][self.goal.size]
         loss, bound = added_loss(
             self._errors(bundle), self._untuned_errors, relative=self.task.classes is None
         )
-        self.trials.append(Trial(settings, bundle, scout, payload, loss, bound))
+        self.trials.append(Trial(settings, bundle, scout, sent, loss, bound))
         self.tried(self.trials[-1])
         return self.trials[-1]
 
@@ -227,4 +229,4 @@ def added_loss(errors: Floats, untuned: Floats, *, relative: bool) -> tuple[floa
 
 def _price(here: Trial, there: Trial) -> float:
     """The loss for each byte saved. Among steps that lose nothing, the longest is cheapest."""
-    return (max(there.loss - here.loss, 0) + 1e-4) / max(here.payload - there.payload, 1e-6)
+    return (max(there.loss - here.loss, 0) + 1e-4) / max(here.sent - there.sent, 1e-6)

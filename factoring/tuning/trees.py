@@ -43,8 +43,10 @@ class Selection:
 class FeatureSpace:
     """Models of fewer and fewer features."""
 
-    def __init__(self, task: Task, train: Callable[[Task], Bundle], untuned: Bundle) -> None:
-        self._task, self._train, self._untuned = task, train, untuned
+    def __init__(
+        self, task: Task, train: Callable[[Task], Bundle], untuned: Bundle, size: str = "wire"
+    ) -> None:
+        self._task, self._train, self._untuned, self._size = task, train, untuned, size
         self.has_scouts = len(task.training) > 2 * SCOUT_ROWS
         self._sampled = task
         if self.has_scouts:
@@ -60,7 +62,7 @@ class FeatureSpace:
     def steps(
         self, settings: Selection | None, bundle: Bundle, share: float
     ) -> Iterator[Selection]:
-        kept = worth_keeping(self._task, bundle, share)
+        kept = worth_keeping(self._task, bundle, share, self._size)
         if kept != sent_features(bundle):
             yield Selection(kept, settings.bins if settings else None)
 
@@ -86,7 +88,7 @@ class TreeSpace(FeatureSpace):
 
     def start(self) -> Selection:
         codes = np.mean(np.concatenate([_alphabets(p) for p in self._untuned.parts.values()]))
-        if mostly_headers(self._untuned):
+        if mostly_headers(self._untuned, self._size):
             # Fine bins cost next to nothing then, and let fewer devices do the work.
             codes = max(codes, 64)
         bins = min(BINS, key=lambda bins: abs(np.log(bins / codes)))
@@ -97,7 +99,7 @@ class TreeSpace(FeatureSpace):
     ) -> Iterator[Selection]:
         settings = settings or self.start()
         yield from super().steps(settings, bundle, share)
-        if settings.bins and settings.bins > BINS[-1] and not mostly_headers(bundle):
+        if settings.bins and settings.bins > BINS[-1] and not mostly_headers(bundle, self._size):
             yield Selection(sent_features(bundle), BINS[BINS.index(settings.bins) + 1])
 
     def _edges(self, settings: Selection) -> dict[str, Floats]:

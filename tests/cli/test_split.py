@@ -47,6 +47,20 @@ def test_split_writes_a_bundle_and_prints_its_report(run):
     assert f"accuracy on this data is {printed['score']['value']:.4g}" in err
 
 
+def test_split_leads_with_the_wire_and_a_key_saves_what_it_says(run, tmp_path):
+    (tmp_path / "thinwire.toml").write_text('max_delay = "40ms"' + PIPELINE)
+    _, out, err = run(*NAMED, "--json")
+    before = json.loads(out)
+    assert f"{before['bytes']['wire']:,.1f} bytes a prediction" in err.splitlines()[1]
+    assert 'With send = "on_change"' in err
+    for saving in before["savings"]:
+        keys = {"max_delay": "40ms"} | saving["keys"]
+        lines = "".join(f"{key} = {json.dumps(value)}\n" for key, value in keys.items())
+        (tmp_path / "thinwire.toml").write_text(lines + PIPELINE)
+        after = json.loads(run(*NAMED, "--json")[1])
+        assert after["bytes"]["wire"] == pytest.approx(saving["wire"], rel=0.1)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -37,13 +37,13 @@ def test_tune_writes_a_bundle_and_the_page_that_inspect_writes_again(run, tmp_pa
     assert run("inspect tuned.tw --report again.html")[0] == 0
     page = (tmp_path / "tuned.html").read_text(encoding="utf-8")
     assert page == (tmp_path / "again.html").read_text(encoding="utf-8")
-    assert all(f"at {trial['test']['payload']:.2f} bytes" in page for trial in trials)
+    assert all(f"at {trial['test']['wire']:.2f} bytes" in page for trial in trials)
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ("", "one of --max-loss and --max-bytes"),
+        ("", "one of --max-loss, --max-wire and"),
         ("--max-loss 0.1 --report absent/page.html", "there is no folder"),
         ("--max-loss 0.1 --report tuned.tw", "is also the bundle"),
     ],

@@ -55,8 +55,8 @@ def test_rows_without_a_target_do_not_cut_the_measured_frames_short():
 
 def test_max_loss_takes_the_fewest_bytes_whose_loss_and_margin_are_within_it(tuned):
     trials = [trial["validation"] for trial in tuned.cloud.report["tuning"]["trials"]]
-    within = [trial["payload"] for trial in trials if trial["loss_bound"] <= 0.05]
-    assert chosen(tuned)["validation"]["payload"] == min(within) < 0.8 * trials[0]["payload"]
+    within = [trial["wire"] for trial in trials if trial["loss_bound"] <= 0.05]
+    assert chosen(tuned)["validation"]["wire"] == min(within) < 0.9 * trials[0]["wire"]
     for trial in trials:
         assert trial["loss"] == pytest.approx(trials[0]["score"] - trial["score"])
 
@@ -97,6 +97,15 @@ def test_max_bytes_takes_the_best_score_that_fits():
     best = max(trial["score"] for trial in trials if trial["payload"] <= 1.5)
     assert chosen(bundle)["validation"]["score"] == best
     assert [done for done, total in calls if done < total] == list(range(len(trials) + 1))
+
+
+def test_max_wire_counts_the_messages_that_a_tolerance_leaves():
+    pipeline = PIPELINE | {"max_delay": "40ms", "send": "on_change", "tolerance": 0.02}
+    most = 0.8 * train(pipeline, ROWS, model="tree").cloud.report["bytes"]["wire"]
+    bundle = tune(pipeline, ROWS, model="tree", max_wire=most)
+    summary = replay(bundle, ROWS).summary
+    assert summary["wire_bytes"] / len(ROWS) <= 1.03 * most
+    assert summary["live_error"] <= 0.02
 
 
 def test_a_limit_below_one_header_is_refused_with_the_least_that_fits():
@@ -198,8 +207,9 @@ def test_the_loss_of_a_number_is_the_relative_rise_of_its_rmse():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({}, "got neither"),
-        ({"max_loss": 0.1, "max_bytes": 3}, "got both"),
+        ({}, "got none"),
+        ({"max_loss": 0.1, "max_bytes": 3}, "got --max-loss and --max-bytes"),
+        ({"max_wire": -1}, "--max-wire: expected a number above 0"),
         ({"max_loss": 1}, "One point of accuracy"),
         ({"max_loss": float("nan")}, "expected a fraction"),
         ({"max_bytes": 0}, "above 0"),

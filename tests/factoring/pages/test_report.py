@@ -33,7 +33,9 @@ def test_a_trained_bundle_shows_its_score_bytes_and_silent_devices(tmp_path):
     report, page = bundle.cloud.report, Page(bundle, tmp_path)
     scores = [report["training"]["test"], *report["training"]["silent"].values()]
     columns = [it["explain"] for node in report["nodes"].values() for it in node["columns"]]
-    figures = [f"{report['bytes'][key]:.2f}" for key in ("payload", "mixed_radix", "float32")]
+    figures = [
+        f"{report['bytes'][key]:.2f}" for key in ("wire", "payload", "mixed_radix", "float32")
+    ]
     assert {*columns, *figures, *(f"{it:.1%}" for it in scores)} <= set(page.text.splitlines())
 
 
