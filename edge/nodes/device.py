@@ -50,6 +50,7 @@ class Features(NamedTuple):
     """Nothing follows on from these, so no frame waits to be filled."""
     eras: Sequence[Span] = ()
     """In hops."""
+    then_jumps: bool = False
 
 
 class Device:
@@ -97,6 +98,9 @@ class Device:
         """The latest value of each channel that holds until it changes."""
         self.begins: int | None = None
         """Ticks before this lack readings from before the device began, and are not sent."""
+        self.began: int | None = None
+        """What that had come to when the device reached it. A clock may have stepped back."""
+        self._has_jumped = False
         self.ends: int | None = None
         """Ticks from this one on are left to the device of a later bundle."""
         self._eras: Sequence[Span] = ()
@@ -148,12 +152,7 @@ class Device:
             self._last = held
             for _ in self._extractor.push(self._block([seed]), read_to):
                 pass
-        filters = max(
-            it.median_ticks + it.interpolate_ticks + it.hold_ticks * (it.hold_ticks < UNTIL_CHANGE)
-            for it in part.channels
-        )
-        reach = filters + max(feature.reach_ticks for feature in part.features)
-        self.begins = -(-(read_to + reach) // self._pipeline.features.hop_ticks)
+        self.begins = self._first_full(read_to)
         return self.begins
 
     @property
@@ -189,22 +188,24 @@ class Device:
         for readings, until, then, eras in closed:
             if eras is not None:
                 self._eras = [it.in_hops(self._pipeline.features.hop_ticks) for it in eras]
+            jumps = then == "jumps"
             if until is not None:
                 rows = list(extractor.push(readings, until))
-                features.append(Features(rows, extractor.settled, eras=self._eras))
+                features.append(Features(rows, extractor.settled, False, self._eras, jumps))
             if then == "retires":
                 features.append(Features([], extractor.settled, is_last=True))
             elif then != "goes on":
-                rest = list(extractor.jump() if then == "jumps" else extractor.flush())
-                features.append(Features(rest, extractor.settled, is_last=True, eras=self._eras))
+                rest = list(extractor.jump() if jumps else extractor.flush())
+                features.append(Features(rest, extractor.settled, True, self._eras, jumps))
         return features
 
     def encode(self, features: list[Features], now: Now) -> list[FramedRun]:
         """Turn rows into partials, and return those that are due to be sent."""
         framed_runs: list[FramedRun] = []
-        for chunks, settled, is_last, eras in features:
+        for chunks, settled, is_last, eras, then_jumps in features:
             for rows in chunks:
-                framed_runs += self._encode_in(eras, rows)
+                framed_runs += self._encode_in(eras, self._own_share(rows, then_jumps))
+            self._has_jumped |= then_jumps and is_last and self.begins is not None
             framed_runs += self._stamped(self._framer.settle(settled))
             framed_runs += self._stamped(self._framer.flush()) if is_last else []
         is_heard = self._order.next_tick is not None
@@ -253,6 +254,15 @@ class Device:
         self._unheard = set(state["unheard"])
         self._news_since_ns = now.monotonic_ns if state["live"] else None
         self.take_counts()
+
+    def _first_full(self, step: int) -> int:
+        """Return the first tick that depends on no reading before `step`."""
+        filters = max(
+            it.median_ticks + it.interpolate_ticks + it.hold_ticks * (it.hold_ticks < UNTIL_CHANGE)
+            for it in self._part.channels
+        )
+        reach = filters + max(feature.reach_ticks for feature in self._part.features)
+        return -(-(step + reach) // self._pipeline.features.hop_ticks)
 
     def _is_overdue(self, now: Now) -> bool:
         """Whether a frame has waited so long for its last ticks that it is sent as it is."""
@@ -323,12 +333,19 @@ class Device:
                 framed_runs += self._stamped(self._encode(some))
         return framed_runs
 
-    def _encode(self, rows: Rows) -> list[FramedRun]:
-        if self.begins is not None:
+    def _own_share(self, rows: Rows, then_jumps: bool) -> Rows:
+        """Leave out the ticks that the device of an earlier or later bundle sends."""
+        if self.begins is not None and len(rows.ticks):
+            if self._has_jumped:
+                step = (int(rows.ticks[0]) + 1) * self._pipeline.features.hop_ticks
+                self.begins, self._has_jumped = min(self.begins, self._first_full(step)), False
             rows = rows.take(rows.ticks >= self.begins)
-            self.begins = None if len(rows.ticks) else self.begins
-        if self.ends is not None:
-            rows = rows.take(rows.ticks < self.ends)
+            if len(rows.ticks):
+                self.began, self.begins = self.begins, None
+        # The end may have been set by the clock that follows the jump.
+        return rows if self.ends is None or then_jumps else rows.take(rows.ticks < self.ends)
+
+    def _encode(self, rows: Rows) -> list[FramedRun]:
         if not len(rows.ticks):
             return []
         if self._answerer:

@@ -202,6 +202,13 @@ class NodeSet:
         old.end_at(site, tick)
         return tick
 
+    def began(self, site: str) -> int | None:
+        """Return the tick from which all of a site's devices send, once they have reached it."""
+        devices = self._reading(site).values()
+        if any(it.begins is not None for it in devices):
+            return None
+        return max((it.began for it in devices if it.began is not None), default=None)
+
     def end_at(self, site: str, tick: int) -> None:
         """Send none of a site's own ticks from `tick` on."""
         for device in self._reading(site).values():

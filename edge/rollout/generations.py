@@ -179,7 +179,8 @@ class Generations:
             assigned.extend((node_set, frames) for node_set in takers)
             return bool(takers)
 
-        self._restarts.advance()
+        if self._restarts.formers:
+            self._restarts.advance(self._node_set(0))
         self._waiting.retry(take)
 
     def can_adopt(self, site: str) -> bool:

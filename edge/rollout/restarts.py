@@ -116,11 +116,13 @@ class Restarts:
             if former.ends.get(site, 0) is None:
                 self._hand_over(former, heir, site, Reached(step, live=False), now)
 
-    def advance(self) -> None:
+    def advance(self, heir: NodeSet) -> None:
         """Stop the former devices whose successors have begun."""
         for former in self.formers:
             for site, end in list(former.ends.items()):
                 old = former.node_set
+                if end is not None and (began := heir.began(site)) is not None:
+                    end = min(end, began)
                 # If the readings have ended, there may be more after the next start.
                 if end is not None and old.is_reading(site) and old.retire(site, end):
                     del former.ends[site]

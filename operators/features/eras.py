@@ -79,11 +79,12 @@ class Eras:
         doubted = [it for it in tile(self._sent, *self._doubt) if it.is_open and not it.era]
         return sorted(self._sent + [it._replace(era=IN_DOUBT) for it in doubted])
 
-    def jump(self, start: int, stop: int) -> None:
+    def jump(self, start: int, stop: int, but: tuple[int, int]) -> None:
         """Note that the clock has stepped, and that these ticks were sent since it last did."""
         self._doubt = (0, 0)
-        for span in list(tile(self._sent, start, stop)):
-            self._put(span._replace(is_open=False))
+        for first, end in ((start, min(stop, but[0])), (max(start, but[1]), stop)):
+            for span in list(tile(self._sent, first, end)):
+                self._put(span._replace(is_open=False))
         while len(self._sent) > _SPANS_KEPT:
             # Forgetting a withdrawal would cost the right readings, and another span only repeats.
             self._sent.remove(min(self._sent, key=lambda it: (it.is_open, it.start)))

@@ -108,6 +108,8 @@ class LiveOrder:
         """Until then, a source that was restarted with the device may still bring old readings."""
         self._since = 0
         self._until: int | None = None
+        self._gap = (0, 0)
+        """The latest long stretch of ticks since then of which nothing was sent."""
         self.eras = Eras()
         self._told_ns: int | None = None
         """The far end's time less the monotonic clock's."""
@@ -132,7 +134,7 @@ class LiveOrder:
     def add(self, row: Row, now: Now) -> None:
         """Take a reading that arrived at `now`."""
         time_ns = row.time_ns
-        self._floor_ns = max(self._floor_ns, now.wall_ns - now.monotonic_ns)
+        self._note_wall(now)
         if now.monotonic_ns < self._catching_up_ns:
             fresh = now.wall_ns - time_ns <= self._patience.lateness_ns
             self._catching_up_ns = 0 if fresh else now.monotonic_ns + MIN_TOLERANCE_NS
@@ -159,11 +161,13 @@ class LiveOrder:
 
     def release(self, now: Now) -> list[Release]:
         """Return what has closed since the last call."""
+        self._note_wall(now)
         if self._leap and self._leap[0].time_ns <= self._expected_ns(now) + self._margin_ns:
             self._take_leap()
         if self._suspects and self._may_be_strays() and self._has_stopped(now):
             self._follow_suspects(now)
-        if self._patience.held and self.keeps_wall_time() and not self._on_wall_clock(now):
+        holds = self._patience.held and now.monotonic_ns >= self._catching_up_ns
+        if holds and self.keeps_wall_time() and not self._on_wall_clock(now):
             self._follow([Row(now.wall_ns, {})], now)
         if self._heard is not None:
             until, before = self._closed(now), self._since if self._until is None else self._until
@@ -216,6 +220,7 @@ class LiveOrder:
         self.eras.restore(state)
         self._since, self._until = state["closed"]
         self._was_told |= state.get("was_told", False)
+        self._note_wall(now)
         if state["newest_ns"] is None:
             return
         self._newest_ns, self._heard = state["newest_ns"], now
@@ -232,8 +237,14 @@ class LiveOrder:
             longest_ns = MAX_GAP_TICKS * self._patience.step_ns
             if self._patience.holds_for_ever:
                 longest_ns = max(MAX_VOUCHED_NS, self._tolerance_ns)
-            if not -self._tolerance_ns <= off_ns <= longest_ns:
+            if off_ns < -self._tolerance_ns:
+                # The source may have kept readings from before the wall clock fell back.
+                self._heard = Now(self._newest_ns, now.monotonic_ns)
+            elif off_ns > longest_ns:
                 self._follow([Row(now.wall_ns, {})], now)
+
+    def _note_wall(self, now: Now) -> None:
+        self._floor_ns = max(self._floor_ns, now.wall_ns - now.monotonic_ns)
 
     def _agrees(self, time_ns: int, now: Now) -> bool:
         return abs(time_ns - now.wall_ns) <= self._tolerance_ns
@@ -374,6 +385,8 @@ class LiveOrder:
         tick = to_ticks(time_ns, self._patience.step_ns)
         if self._heard is None:
             self._since, self._began = tick, Now(time_ns, now.monotonic_ns)
+        elif time_ns - self._newest_ns > MAX_VOUCHED_NS and not self._patience.held:
+            self._gap = (self.next_tick or tick, tick)
         if self._heard is None or time_ns > self._newest_ns:
             self._newest_ns, self._heard = time_ns, now
             if self.eras.doubted_since is not None and self._is_cleared(now):
@@ -421,7 +434,8 @@ class LiveOrder:
         if self._heard is not None and not gap:
             self._close_all(now, then_jumps=True)
             doubted = self.eras.doubted_since if first_ns < self._newest_ns else None
-            self.eras.jump(self._since, self._until or 0)
+            self.eras.jump(self._since, self._until or 0, but=self._gap)
+            self._gap = (0, 0)
             if self._is_true(rows[-1].time_ns, now):
                 self._withdraw(to_ticks(first_ns, step_ns), now, doubted)
             self._heard = self._until = None
@@ -462,7 +476,8 @@ class LiveOrder:
         closed = [row for row in self._rows if to_ticks(row.time_ns, step_ns) < until]
         self._rows = self._rows[len(closed) :]
         if self._expected_ns(now) - self._true_ns(now) > 3 * self._tolerance_ns // 4:
-            self.eras.doubt(self._since if self._until is None else self._until)
+            past = to_ticks(self._true_ns(now) - self._tolerance_ns, step_ns)
+            self.eras.doubt(max(self._since if self._until is None else self._until, past))
         self.ahead += 0 if self.eras.doubted_since is None else len(closed)
         self._until = until
         self._released.append(Release(closed, until, then_jumps, self.eras.spans()))
