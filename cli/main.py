@@ -4,6 +4,7 @@ import faulthandler
 import os
 import sys
 from importlib import import_module
+from pathlib import Path
 
 import click
 
@@ -79,7 +80,11 @@ def run() -> None:
 
     sys.stderr = open(os.dup(2), "w", 1, errors="backslashreplace")  # noqa: SIM115
     faulthandler.enable(sys.stderr)
-    with tempfile.TemporaryFile("w+", errors="replace") as held:
+    try:
+        held = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
+    except OSError:  # A job must start on a full disk too: sending is how a device frees it.
+        held = Path(os.devnull).open("w+")  # noqa: SIM115
+    with held:
         os.dup2(held.fileno(), 2)
         try:
             main()

@@ -17,6 +17,7 @@ import orjson
 
 from thinwire.operators.errors import UserError
 from thinwire.runtime.counters import Counters
+from thinwire.runtime.lifecycle import rest
 from thinwire.transport import pieces
 from thinwire.transport.kafka.cluster import KafkaCluster
 from thinwire.transport.kafka.topic import KafkaTopic, Topic
@@ -95,7 +96,7 @@ def retain(messages: Iterable[tuple[str, bytes]], connection: MqttConnection) ->
         for piece in pieces.cut(topic, payload, connection):
             connection.publish(*piece, 1, retain=True)
     while connection.unacknowledged and not connection.refusal and time.monotonic() < deadline_s:
-        time.sleep(0.01)
+        rest(0.01)
     if connection.refusal:
         raise UserError(connection.refusal)
     if connection.unacknowledged or not connection.connected or connection.connects != connects:

@@ -41,9 +41,12 @@ def read_clocks() -> Now:
     return Now(time.time_ns(), time.monotonic_ns())
 
 
-def rest() -> None:
-    """Pause a source that has nothing, and whose `next_awake` is `AT_ONCE`."""
-    time.sleep(_IDLE.total_seconds())
+def rest(seconds: float = _IDLE.total_seconds()) -> None:
+    """Pause a job, by default for as long as suits a source whose `next_awake` is `AT_ONCE`.
+
+    Under faketime 0.9.10, with which people rehearse steps of the clock, `time.sleep` raises.
+    """
+    threading.Event().wait(seconds)
 
 
 def soon() -> datetime:

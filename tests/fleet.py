@@ -1,7 +1,9 @@
 """Deployed jobs in threads or processes, the links between them, and what they predict."""
 
 import json
+import os
 import select
+import shutil
 import socket
 import subprocess
 import sys
@@ -12,6 +14,7 @@ from queue import SimpleQueue
 from urllib.parse import urlsplit
 
 import polars as pl
+import pytest
 from bytewax.inputs import DynamicSource, StatelessSourcePartition
 
 from thinwire.runtime.counters import Counters
@@ -68,6 +71,30 @@ class Process:
     def __exit__(self, *_):
         with self.process:
             self.kill()
+
+
+class FakedClock:
+    """A wall clock that a test steps, for a process that is given its `environment`."""
+
+    NOTICED_WITHIN_S = 2
+
+    def __init__(self, path):
+        if not shutil.which("faketime"):
+            pytest.skip("faketime is missing. Install it: apt install faketime")
+        library = subprocess.check_output(["faketime", "now", "printenv", "LD_PRELOAD"], text=True)
+        self._path, self._offset_s = path.absolute(), 0
+        self.environment = os.environ | {
+            "LD_PRELOAD": library.strip(),
+            "FAKETIME_TIMESTAMP_FILE": str(self._path),
+            "FAKETIME_CACHE_DURATION": "1",
+            "FAKETIME_DONT_FAKE_MONOTONIC": "1",
+        }
+        self.step(0)
+
+    def step(self, seconds):
+        self._offset_s += seconds
+        (later := self._path.with_suffix(".later")).write_text(f"{self._offset_s:+}\n")
+        later.replace(self._path)
 
 
 class Feed(DynamicSource, StatelessSourcePartition):

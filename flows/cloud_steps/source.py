@@ -14,7 +14,7 @@ from bytewax.inputs import FixedPartitionedSource, StatefulSourcePartition
 
 from thinwire.bundle.pipeline import Pipeline
 from thinwire.runtime.counters import Counters
-from thinwire.runtime.lifecycle import AT_ONCE
+from thinwire.runtime.lifecycle import AT_ONCE, rest
 from thinwire.transport.kafka.cluster import KafkaCluster
 from thinwire.transport.kafka.position import Position
 from thinwire.transport.kafka.reader import Extent, KafkaReader, Reader
@@ -88,7 +88,7 @@ class _Rounds:
 
     def enter(self, lane: int) -> None:
         if lane in self._entered:
-            time.sleep(max(self._next_s - time.monotonic(), 0))
+            rest(max(self._next_s - time.monotonic(), 0))
             self._entered.clear()
             self._next_s = time.monotonic() + ROUND_S
         self._entered.add(lane)

@@ -18,6 +18,7 @@ from thinwire.edge.uplink.sender import Uplink
 from thinwire.flows.device_steps.batch import Batch
 from thinwire.operators.errors import UserError
 from thinwire.operators.frames.budget import recut
+from thinwire.runtime.lifecycle import rest
 from thinwire.transport.link import Endpoint, Link
 from thinwire.transport.topics import REPLIES, Topics, sender_of
 
@@ -92,7 +93,7 @@ def take_last_receipts(uplink: Uplink) -> None:
     deadline_s = time.monotonic() + _LAST_RECEIPTS_S
     while uplink.is_in_runs and (now_s := time.monotonic()) < deadline_s:
         uplink.send((), now_s, finishing=True)
-        time.sleep(0.005)
+        rest(0.005)
 
 
 def connect(

@@ -12,6 +12,7 @@ from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer, errors
 from kafka.admin import ConfigResource
 
 from thinwire.operators.errors import UserError
+from thinwire.runtime.lifecycle import rest
 from thinwire.transport.credentials import Credentials, flag
 from thinwire.transport.kafka.kafka_internals import forbid_topic_creation
 from thinwire.transport.kafka.login import check_login
@@ -128,7 +129,7 @@ class KafkaCluster:
                         admin.create_topics(wanted, TIMEOUT_MS)
                     wanted = {}
                 else:
-                    time.sleep(0.02)
+                    rest(0.02)
 
     def describe(self, name: str) -> TopicFacts | None:
         """Return None if there is no such topic."""

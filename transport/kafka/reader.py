@@ -5,7 +5,6 @@ If Kafka no longer has that very record, reading goes back to one that it does h
 """
 
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -13,6 +12,7 @@ from typing import Any
 
 from thinwire.operators.errors import UserError
 from thinwire.runtime.counters import Counters
+from thinwire.runtime.lifecycle import rest
 from thinwire.transport.kafka.cluster import KafkaCluster
 from thinwire.transport.kafka.position import Position, mark_of
 from thinwire.transport.kafka.topic import Extent, KafkaTopic, Topic
@@ -234,7 +234,7 @@ class KafkaReader(Reader):
         try:
             while not self._closed.is_set():
                 if not self.fetch():
-                    time.sleep(0.005 if self.is_open else 0.2)
+                    rest(0.005 if self.is_open else 0.2)
         except BaseException as error:
             self._failure = error
         finally:

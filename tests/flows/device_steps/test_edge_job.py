@@ -1,10 +1,9 @@
 """`edge` on a real broker, when its files, its disk or its clock change under it."""
 
 import json
-import os
-import shutil
 import struct
 import subprocess
+import time
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -12,7 +11,7 @@ import pytest
 from bytewax.testing import TestingSource
 
 from tests import sensors
-from tests.fleet import Feed, Process, Running
+from tests.fleet import FakedClock, Feed, Process, Running
 from tests.waiting import wait_until
 from thinwire.flows.device import run_edge
 from thinwire.flows.device_steps import state_folder
@@ -203,18 +202,23 @@ def test_a_stop_on_a_disk_that_takes_no_more_counts_its_loss_and_fails(far):
     assert "Traceback" not in said
 
 
+def test_a_device_starts_on_a_disk_that_takes_nothing_and_sends_its_backlog(far):
+    resource = pytest.importorskip("resource")
+    far.leave_backlog(ONE[:90])
+    limit = {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))}
+    with piped(far, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **limit) as edge:
+        wait_until(lambda: far.ticks.get((SITES[0], "a"), set()) >= set(range(75)), 60)
+        edge.stop()
+        assert b"Traceback" not in edge.process.stdout.read()
+
+
 def test_a_device_goes_on_when_its_wall_clock_steps_back(far):
-    if not shutil.which("faketime"):
-        pytest.skip("needs faketime: apt-get install faketime")
-    library = subprocess.check_output(["faketime", "now", "printenv", "LD_PRELOAD"], text=True)
-    (offset := Path("offset").absolute()).write_text("+0\n")
-    faked = {"FAKETIME_TIMESTAMP_FILE": str(offset), "FAKETIME_NO_CACHE": "1"}
-    faked |= {"LD_PRELOAD": library.strip(), "FAKETIME_DONT_FAKE_MONOTONIC": "1"}
-    with piped(far, env=os.environ | faked) as edge:
+    clock = FakedClock(Path("clock"))
+    with piped(far, env=clock.environment) as edge:
         write(edge, ONE[:60])
         wait_until(lambda: far.ticks, 60)
-        Path("later").write_text("-3600\n")
-        Path("later").replace(offset)
+        clock.step(-3600)
+        time.sleep(clock.NOTICED_WITHIN_S)
         write(edge, ONE[60:])
         edge.process.stdin.close()
         assert edge.process.wait(30) == 0
