@@ -23,7 +23,8 @@ from numpy.typing import NDArray
 from thinwire.operators.errors import UserError
 
 MAGIC = b"THINWIRE"
-VERSION = 1
+VERSION = 2
+"""Version 2 is for bundles whose gateways merge what is sent on change. Others are still 1."""
 MAX_BYTES = 4 << 30
 
 KINDS = {
@@ -67,7 +68,7 @@ def digest(value: Any) -> bytes:
     return hashlib.sha256(json.dumps(_flatten(value, summarise)).encode()).digest()
 
 
-def pack(members: Mapping[str, Any]) -> bytes:
+def pack(members: Mapping[str, Any], version: int = 1) -> bytes:
     """Return the bytes of an archive."""
     body = io.BytesIO()
     with zipfile.ZipFile(body, "w") as packed:
@@ -86,7 +87,7 @@ def pack(members: Mapping[str, Any]) -> bytes:
             put(f"{name}.json", json.dumps(_flatten(value, put_array)).encode())
 
     content = body.getvalue()
-    return _PREFIX.pack(MAGIC, VERSION, hashlib.sha256(content).digest()) + content
+    return _PREFIX.pack(MAGIC, version, hashlib.sha256(content).digest()) + content
 
 
 def check_replaceable(path: Path) -> None:
@@ -128,10 +129,11 @@ class Archive:
             raise UserError(
                 f"{path}: this is not a thinwire bundle. `thinwire split` and `train` make one."
             )
-        if version != VERSION:
+        self.version: int = version
+        if not 1 <= version <= VERSION:
             raise UserError(
                 f"{path}: this bundle has format version {version}, and this thinwire reads "
-                f"version {VERSION}. Upgrade thinwire, or copy the bundle again if it is damaged."
+                f"up to {VERSION}. Upgrade thinwire, or copy the bundle again if it is damaged."
             )
         if hashlib.sha256(memoryview(content)[_PREFIX.size :]).digest() != expected:
             raise self._damaged("its checksum does not match")

@@ -358,7 +358,8 @@ class Bundle:
             members["share.id"] = self.id
             if not self.pipeline.offload.is_learnt:
                 members["cloud"] = replace(self.cloud, report={})
-        return archive.pack(members)
+        merges = self.pipeline.has_quiet_gateways and not self.pipeline.relays
+        return archive.pack(members, 2 if merges else 1)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the bundle, replacing `path` only once it is whole."""
@@ -397,6 +398,7 @@ def parse_bundle(content: bytes, origin: str) -> Bundle:
     """Open the bytes of a bundle, or of one node's share of it."""
     members = archive.Archive(content, origin)
     pipeline = load_pipeline(json.loads(members.read("pipeline")), origin=origin)
+    pipeline = replace(pipeline, relays=members.version == 1 and pipeline.has_quiet_gateways)
     bundle = Bundle(pipeline, members.section("node."), lambda: members.read("cloud"))
     # A node that answers names the bundle, of which its share holds too little to work that out.
     if share := members.section("share."):

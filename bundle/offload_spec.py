@@ -31,8 +31,8 @@ class OffloadSpec:
         return self.mode == "learnt"
 
 
-def parse_offload(top: Keys, parents: dict[str, str | None], on_change: bool) -> OffloadSpec:
-    """Validate the keys, given each device's parent and whether devices send on change."""
+def parse_offload(top: Keys, parents: dict[str, str | None]) -> OffloadSpec:
+    """Validate the keys, given each device's parent."""
     mode = top.choice("offload", MODES, "always")
     for table in _NUMBERS:
         if table in top.values and mode != "learnt":
@@ -45,12 +45,6 @@ def parse_offload(top: Keys, parents: dict[str, str | None], on_change: bool) ->
             "offload",
             f'"{mode}" needs one node that sees the whole site, but {first} and {others[0]} both '
             f'send to the cloud. Give every other device a parent, as in parent = "{first}".',
-        )
-    if on_change and (len(parents) > 1 or mode == "learnt"):
-        raise top.error(
-            "offload",
-            'send = "on_change" goes only with "always", or with "never" on a lone device: a '
-            "gateway then joins nothing, and an unchanged partial is not sent. Remove one of them.",
         )
     return OffloadSpec(mode, first, _parse_costs(top))
 

@@ -83,6 +83,11 @@ class Pipeline:
         return max(self.frame_ticks, self.heartbeat_ticks) * self.hop_ns
 
     @property
+    def has_quiet_gateways(self) -> bool:
+        """Whether any gateway's inputs send on change."""
+        return self.heartbeat_ticks > 0 and any(it.parent for it in self.devices.values())
+
+    @property
     def period_ticks(self) -> int:
         """The ticks between the frames in which a gateway sends what is final."""
         return self.heartbeat_ticks - self.heartbeat_ticks % self.frame_ticks or self.frame_ticks
@@ -176,12 +181,12 @@ def load_pipeline(source: PipelineLike, origin: str = "pipeline") -> Pipeline:
         receipts_ns=receipts_ns,
         heartbeat_ticks=heartbeat_ticks,
         tolerance=_parse_tolerance(top),
-        relays=heartbeat_ticks > 0,
+        relays=False,
         keepalive_ns=keepalive_ns,
         flash_bytes=_parse_flash(top),
         recording=parse_recording(top.table("recording")),
         features=features,
-        offload=parse_offload(top, parents, on_change=heartbeat_ticks > 0),
+        offload=parse_offload(top, parents),
         devices=devices,
         source=top.values,
         origin=top.origin,

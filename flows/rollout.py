@@ -105,6 +105,7 @@ def _check_fits(new: Bundle, running: Bundle) -> None:
             "hop": format_duration(pipeline.hop_ns),
             "devices": ", ".join(links),
             "send": "on_change" if pipeline.heartbeat_ticks else "always",
+            "gateways": "passing frames on" if pipeline.relays else "merging frames",
             # Only a fleet that was started for it has the way back that "learnt" needs.
             "offload": "learnt" if pipeline.offload.is_learnt else "always or never",
         }

@@ -243,6 +243,10 @@ class DiskJoinStore:
         self._db, self._explaining = store.db, store.explaining
         self.scope = scope
 
+    def beside(self, name: str) -> "DiskJoinStore":
+        """Return a share for what belongs with this join, but is not part of it."""
+        return DiskJoinStore(self._store, f"{self.scope}/{name}")
+
     def touching(self, site: str, start: int, stop: int) -> list[Entry]:
         entries = []
         query = f"{_ENTRIES} AND site = ? AND stop >= ? ORDER BY stop"

@@ -350,8 +350,10 @@ class Device:
             return []
         if self._answerer:
             codes, asked = self._answerer.answer_rows(self.site, rows)
-            framed_runs = self._framer.push(codes.ticks, codes.values, codes.present, codes.lacking)
-            return framed_runs + (self._framer.release() if asked else [])
+            framed_runs = self._framer.push(
+                codes.ticks, codes.values, codes.present, codes.lacking, urgent=asked
+            )
+            return framed_runs + (self._framer.release() if asked.any() else [])
         ticks, values = rows.ticks, rows.values
         partials = self._encoder.encode(values)
         return self._framer.push(ticks, partials, rows.present, rows.lacking, features=values)

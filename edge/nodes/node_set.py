@@ -276,8 +276,7 @@ class NodeSet:
 
     def join(self, site: str, name: str, sender: str, run: Run) -> None:
         """Give the gateway `name` some partials, of a child or its own."""
-        gateway = self.gateways[name]
-        gateway.join.add(site, gateway.slots[sender], run, self._clock_s)
+        self.gateways[name].add(site, sender, run, self._clock_s)
 
     def advance_joins(self, now: Now) -> None:
         """Let the gateways stop waiting for the ticks whose time is up."""
@@ -286,14 +285,14 @@ class NodeSet:
         if now.monotonic_ns >= self._sweep_joins_ns:
             self._sweep_joins_ns = now.monotonic_ns + _SWEEP_EVERY_NS
             for gateway in self.gateways.values():
-                gateway.join.advance(self._clock_s)
+                gateway.advance(self._clock_s)
 
     def finish_joins(self) -> bool:
         """Stop waiting for children, because they all run here and have ended.
 
         Return whether any ticks were waiting. If so, merge them, save and call again.
         """
-        return any(gateway.join.finish() for gateway in self.gateways.values())
+        return any(gateway.finish() for gateway in self.gateways.values())
 
     def parent(self, name: str) -> str | None:
         return self._pipeline.devices[name].parent
@@ -343,7 +342,7 @@ class NodeSet:
             state = None if (site, name) in self._dismissed else self._devices[site, name].state()
             self._store.put(self._key(site, name), state)
         for gateway in self.gateways.values():
-            gateway.join_store.apply(gateway.join.changes())
+            gateway.save()
         for answerer in self._answerers.values():
             answerer.save()
         if self.gateways:
@@ -362,7 +361,7 @@ class NodeSet:
         while self._ended:
             del self._devices[self._ended.pop()]
         for name, gateway in self.gateways.items():
-            gateway.join.forget()
+            gateway.saved()
             while gateway.join.faults:
                 (cause, site, slot), count = gateway.join.faults.popitem()
                 child = list(gateway.slots)[slot]

@@ -63,6 +63,8 @@ class Answerer:
         self._answer_handler = answer_handler
         self._exits = bundle.answering.exits
         self._history = None
+        self.look_back = 1 if self._exits else bundle.cloud.look_back
+        """How many joined ticks an answer depends on."""
         if self._exits:
             self._exits.shallow.check()
             self._exits.deep.check()
@@ -79,8 +81,8 @@ class Answerer:
         assert encoder is not None
         self._encoder = replace(encoder, predict=model.predict)
 
-    def answer_rows(self, site: str, rows: Rows) -> tuple[Rows, bool]:
-        """Answer a lone device's features. Return codes, and whether any tick was offloaded."""
+    def answer_rows(self, site: str, rows: Rows) -> tuple[Rows, Bools]:
+        """Answer a lone device's features. Return codes, and which ticks were offloaded."""
         ticks, present = rows.ticks, rows.present
         breaks = np.flatnonzero((np.diff(ticks) != 1) | (present[1:] != present[:-1])) + 1
         joined = []
@@ -94,7 +96,7 @@ class Answerer:
         ticks, codes = stack(joined)
         present = np.repeat([it.evidence == _EVIDENCE[True] for it in joined], _lengths(joined))
         lacking = stack_lacking(joined, self.node.channel_counts)
-        return Rows(ticks, codes, present, lacking), bool(self.node.urgent(codes).any())
+        return Rows(ticks, codes, present, lacking), self.node.urgent(codes)
 
     def answer_joined(self, joined: list[Joined]) -> Iterator[Joined]:
         """Answer what a gateway has joined."""

@@ -156,7 +156,7 @@ class Generations:
         by_node_set: dict[NodeSet, list[bytes]] = {}
         kept, unknown = [], []
         for payload in frames.payloads:
-            generation = 0 if self.base.pipeline.heartbeat_ticks else generation_of(payload)[0]
+            generation = 0 if self.base.pipeline.relays else generation_of(payload)[0]
             if generation > max(self.live[frames.site]):
                 detail = f"this gateway has yet to take up generation {generation}, so they wait"
                 self.counters.set_aside("generation", f"{frames.site}/{frames.node}", detail)
@@ -246,7 +246,7 @@ class Generations:
     def _takers(self, frames: Frames, generation: int, payload: bytes) -> list[NodeSet]:
         """Return the node sets for one frame of a child. With none, it is of an unknown bundle."""
         current = self._node_set(generation if generation and self.delivered(generation) else 0)
-        if self.base.pipeline.heartbeat_ticks or is_notice(payload):
+        if self.base.pipeline.relays or is_notice(payload):
             return [current]
         takers = [current] if current.can_read(frames, payload) else []
         if takers and not self._restarts.formers:
@@ -261,7 +261,7 @@ class Generations:
             if old.can_read(frames, payload) and (
                 not takers
                 or site in former.ends
-                or old.gateways[str(frames.to)].join_store.beyond(site, start)
+                or old.gateways[str(frames.to)].knows_beyond(site, start)
             ):
                 takers.append(old)
         return takers

@@ -133,7 +133,7 @@ class Restarts:
         self.unsaved.clear()
         for place, former in reversed(list(enumerate(self.formers))):
             old = former.node_set
-            is_waiting = any(it.join_store.has_due() for it in old.gateways.values())
+            is_waiting = any(it.is_waiting for it in old.gateways.values())
             if not (former.ends or is_waiting or (old.gateways and place < GATEWAYS_KEPT)):
                 del self.formers[place]
                 names = [f"shares/{old.label}", *self._store.names(f"device/{old.label}/")]

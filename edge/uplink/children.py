@@ -17,7 +17,7 @@ _AT_ONCE = 256
 
 def senders_through(pipeline: Pipeline, node: str) -> list[str]:
     """The nodes in whose names `node` sends: its own, and those whose frames it passes on."""
-    if not pipeline.heartbeat_ticks:
+    if not pipeline.relays:
         return [node]
     return [name for name in pipeline.devices if node in (name, *pipeline.ancestors(name))]
 

@@ -54,6 +54,7 @@ def _on_change(bundle: Bundle, table: FeatureTable) -> list[tuple[dict[str, Any]
             pipeline = load_pipeline({**bundle.pipeline.source, **keys})
         except UserError:
             break
+        pipeline = replace(pipeline, relays=bundle.pipeline.relays)
         other = Bundle(pipeline, bundle.parts, replace(bundle.cloud, report={}))
         sent = calibrated(other, replace(table, pipeline=pipeline)).cloud.report["bytes"]
         if not found or sent["wire"] < _WORTH_TELLING * found[0][1]:

@@ -23,7 +23,8 @@ def merge(generations: Generations, batch: Batch) -> None:
         node_set, site, name = work.node_set, work.device.site, work.device.name
         if name in node_set.gateways:
             for framed in work.partials:
-                node_set.join(site, name, name, framed.run)
+                for run in node_set.gateways[name].own_runs(framed):
+                    node_set.join(site, name, name, run)
         elif work.partials:
             _send(Merged(node_set, site, name, work.partials), batch)
     for node_set in generations.node_sets:
@@ -44,7 +45,7 @@ def pack(batch: Batch) -> None:
 
 def _merge_ready(node_set: NodeSet, batch: Batch) -> None:
     for name, gateway in node_set.gateways.items():
-        for site, own in groupby(gateway.framed_runs(gateway.join.take()), lambda it: it[0]):
+        for site, own in groupby(gateway.take(), lambda it: it[0]):
             _send(Merged(node_set, site, name, [framed for _, framed in own]), batch)
 
 
@@ -72,7 +73,7 @@ def _receive(node_set: NodeSet, frames: Frames, batch: Batch) -> None:
     site, child, name, payloads = frames
     assert name is not None
     parent = node_set.parent(name)
-    if node_set.bundle.pipeline.heartbeat_ticks:
+    if node_set.bundle.pipeline.relays:
         _pass_on(node_set, frames._replace(to=parent), batch)
         return
     unread = [payload for payload in payloads if is_notice(payload)]

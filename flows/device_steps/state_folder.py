@@ -162,6 +162,6 @@ def _served(store: Store, bundle: Bundle) -> Served:
         scopes = {scope for scope, _ in devices}
         nodes = [name for name in bundle.parts if bundle.node(name).scope in scopes]
         # A gateway that passes frames on holds them under its children's names.
-        nodes += [] if bundle.pipeline.heartbeat_ticks else [node for _, node in links]
+        nodes += [] if bundle.pipeline.relays else [node for _, node in links]
         return Served([site for _, site in devices] + [site for site, _ in links], nodes, None)
     return Served((), (), None)

@@ -57,8 +57,11 @@ class Tape:
 
     def encode(self, slot: int) -> Sequence[Body | None]:
         """Return for each period the frame that a node sends at its end, if it sends one."""
-        frames = self.bundle.inputs[slot].frames
-        framer = Framer(self.frame_ticks, self.heartbeat_ticks)
+        node = self.bundle.inputs[slot]
+        frames = node.frames
+        framer = Framer(
+            self.frame_ticks, self.heartbeat_ticks, None if node.inputs else node.part.trigger
+        )
         cuts = framer.push(np.arange(self.ticks), self._partials[slot], np.ones(self.ticks, bool))
         ends = {cut.run.start + int(bound) for cut in cuts for bound in cut.bounds}
         run = self._run(slot, 0, self.ticks)._replace(holds=self.heartbeat_ticks > 0)

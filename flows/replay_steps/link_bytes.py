@@ -6,7 +6,7 @@ from typing import Any
 from thinwire.bundle.bundle import Bundle, Node
 from thinwire.edge.nodes.node_set import Frames
 from thinwire.operators.frames.format import mixed_radix_bytes
-from thinwire.operators.frames.header import Peeker
+from thinwire.operators.frames.header import Peeker, skipped_ticks
 from thinwire.operators.frames.wire_estimate import Traffic, publish_bytes, steady_traffic
 from thinwire.transport.notices import is_notice
 from thinwire.transport.replies import reply_bytes
@@ -49,8 +49,12 @@ class Links:
         topic, hop_ns = self._topics.link(*frames[:3]), self._pipeline.hop_ns
         keepalive_ns = self._pipeline.keepalive_s * 10**9
         payloads = [payload for payload in frames.payloads if not is_notice(payload)]
-        for start, stop, header_bytes, _, _, _ in self._peeker.headers(payloads):
-            link.ticks += stop - start
+        devices = len(self._bundle.node(frames.node).devices)
+        for payload, header in zip(payloads, self._peeker.headers(payloads), strict=True):
+            start, stop, header_bytes, _, _, evidence = header
+            # A preview's ticks come again, once they are final.
+            if not evidence or len(evidence) <= devices:
+                link.ticks += stop - start - skipped_ticks(payload, header)
             link.header_bytes += header_bytes
             link.pings += (stop - start) * hop_ns // keepalive_ns
             link.tick = start

@@ -23,7 +23,7 @@ def node_rights(pipeline: Pipeline, site: str, node: str | None) -> Iterator[Rig
     if pipeline.children(node):
         yield from _receives(link(site, "+", node))
     if pipeline.heartbeat_ticks:
-        # A gateway passes on the frames of those below it under their own names.
+        # With a bundle of version 0.1.0, a gateway passes frames on under their own names.
         for below in pipeline.devices:
             if node in pipeline.ancestors(below):
                 yield from _sends(link(site, below, parent))

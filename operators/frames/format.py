@@ -58,7 +58,13 @@ __all__ = [
 MAX_FRAME_BYTES = 256_000
 MISFIT = "the frame's body does not fit its header"
 
-_IN_FRAMES = bytes([Evidence.SILENT, Evidence.ABSENT, Evidence.PRESENT])
+_IN_FRAMES = bytes(Evidence)
+_PREVIEW = bytes([Evidence.SILENT])
+"""After the evidence of all devices, this says that `ABSENT` stands for `ASSUMED`."""
+_TO_PREVIEW = bytes.maketrans(
+    bytes([Evidence.ASSUMED, Evidence.ABSENT]), bytes([Evidence.ABSENT, Evidence.SILENT])
+)
+_FROM_PREVIEW = bytes.maketrans(bytes([Evidence.ABSENT]), bytes([Evidence.ASSUMED]))
 _run: Callable[[tuple[Any, ...]], Run] = partial(tuple.__new__, Run)
 """Makes a `Run` in half the time of its constructor."""
 _GAPS = LACKING | SKIPS
@@ -171,6 +177,9 @@ class FrameFormat:
         )
         if stop - start > self.max_ticks:
             raise BadData("malformed", f"expected at most {self.max_ticks} ticks in a frame")
+        if self.devices > 1 and evidence and evidence[self.devices :] == _PREVIEW:
+            evidence = evidence[:-1].translate(_FROM_PREVIEW)
+            header = (*header[:5], evidence)
         if evidence and len(evidence) != self.devices:
             raise BadData("malformed", f"expected evidence of {self.devices} devices")
         self._last = payload[: header_bytes - CHECKSUM_BYTES], header
@@ -222,7 +231,9 @@ class FrameFormat:
         if not -TICK_LIMIT <= run.start <= run.stop <= TICK_LIMIT:
             raise ValueError(f"expected ticks within 2**48 of zero, got {run.start}")
         if len(run.evidence) != self.devices or run.evidence.translate(None, _IN_FRAMES):
-            raise ValueError(f"expected evidence of {self.devices} devices, with none assumed")
+            raise ValueError(f"expected evidence of {self.devices} devices")
+        if self.devices == 1 and Evidence.ASSUMED in run.evidence:
+            raise ValueError("expected a lone device's evidence, with none assumed")
         if not 0 <= run.era < ERA_LIMIT:
             raise ValueError(f"expected an era below {ERA_LIMIT}, got {run.era}")
         if run.lacking is not None and len(run.lacking) != self.channels:
@@ -232,7 +243,8 @@ class FrameFormat:
         """Return the distinct sets of columns that frames carry, and which each frame has."""
         distinct: dict[bytes, int] = {}
         which = [distinct.setdefault(known, len(distinct)) for known in evidence]
-        present = np.frombuffer(b"".join(distinct), np.uint8) == Evidence.PRESENT.value
+        states = np.frombuffer(b"".join(distinct), np.uint8)
+        present = (states == Evidence.PRESENT.value) | (states == Evidence.ASSUMED.value)
         present = present.reshape(len(distinct), self.devices)
         # An owner of -1 finds the extra last column.
         present = np.concatenate([present, present.any(axis=1, keepdims=True)], axis=1)
@@ -300,7 +312,7 @@ class FrameFormat:
                 count,
                 flags | mixed * MIXED_RADIX,
                 repeated,
-                b"" if evidence == all_present else pack_evidence(evidence),
+                b"" if evidence == all_present else _written(evidence),
                 fields + body,
             )
             for (start, count, flags, evidence, fields), mixed, repeated, body in zip(
@@ -427,6 +439,11 @@ def _mixed_sizes(coded: Bools, tables: Tables | Curves) -> Ints:
     """Return the `limits` that the coder takes."""
     sizes: Ints = np.ceil(coded @ np.log2(tables.alphabets) * 8192).astype(np.int64)
     return sizes
+
+
+def _written(evidence: bytes) -> bytes:
+    is_preview = Evidence.ASSUMED in evidence
+    return pack_evidence(evidence.translate(_TO_PREVIEW) + _PREVIEW if is_preview else evidence)
 
 
 def _batch(

@@ -27,6 +27,11 @@ class FramedRun(NamedTuple):
     run: Run
     bounds: Ints
 
+    def frames(self) -> list[Run]:
+        """Return the run of each frame."""
+        run, ticks = self.run, (self.run.start + self.bounds).tolist()
+        return [run.between(*span)._replace(holds=run.holds) for span in pairwise(ticks)]
+
 
 def borders(start: int, stop: int, frame_ticks: int) -> range:
     """Return the ticks after `start`, up to and with `stop`, at which frames end."""

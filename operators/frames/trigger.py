@@ -1,8 +1,10 @@
 """When a device that sends on change has moved far enough to speak before its heartbeat.
 
 Each value of a partial has a position on a scale of influence. The device adds up, over its
-columns, how far the positions are from those that it last sent, and speaks when that passes
-`LIMIT`. For codes this is a table of integers, a subtraction and a sum.
+columns, how far the positions are from those that it last sent. It speaks when the square of that
+distance, plus a quarter of the squares at each tick since it last spoke, passes that of `LIMIT`.
+So a small move that lasts is sent before long, and one that passes is not. For codes this takes
+only a table and integers.
 """
 
 from dataclasses import dataclass
@@ -53,8 +55,10 @@ class Trigger:
 
 
 def has_moved(positions: NDArray[Any], sent: NDArray[Any]) -> Bools:
-    """Say for each tick whether its positions are too far from those last `sent`."""
-    moved: Bools = np.abs(positions - sent).sum(axis=1) > LIMIT
+    """Say for each tick since positions were last `sent` whether it is time to speak."""
+    distances = np.abs(positions - sent).sum(axis=1)
+    squares = distances * distances
+    moved: Bools = 3 * squares + squares.cumsum() > 4 * LIMIT**2
     return moved
 
 

@@ -138,8 +138,7 @@ class Join:
                 self.add(site, slot, piece, now, age_s)
             return
         if self._timing.lease_ticks:
-            due = self._leases.renew(site, self._site(site), slot, run, now, now - age_s)
-            self._next_due = min(self._next_due, due)
+            self._renew(site, slot, run, now, age_s)
         if corrections(run.era):
             self._reopen(site, slot, run.start, run.stop)
         news = conflicts = False
@@ -276,6 +275,10 @@ class Join:
     def forget(self) -> None:
         """Empty the memory, now that `changes` are safely in the store."""
         self._sites.clear()
+
+    def _renew(self, site: str, slot: int, run: Run, now: float, age_s: float) -> None:
+        due = self._leases.renew(site, self._site(site), slot, run, now, now - age_s)
+        self._next_due = min(self._next_due, due)
 
     def _site(self, name: str) -> _Site:
         site = self._sites.get(name)

@@ -48,7 +48,7 @@ def store_segment(site: str, segment: Segment) -> Entry:
     start, stop = segment.start, segment.stop
     content = None
     if segment.runs is not None:
-        runs = [run and _flatten(run.between(start, stop)) for run in segment.runs]
+        runs = [run and flatten_run(run.between(start, stop)) for run in segment.runs]
         content = marshal.dumps(runs, MARSHAL_VERSION)
     return Entry(site, start, stop, segment.due, content)
 
@@ -56,13 +56,13 @@ def store_segment(site: str, segment: Segment) -> Entry:
 def recall_segment(entry: Entry) -> Segment:
     runs = None
     if entry.content is not None:
-        runs = [flat and _build(*flat) for flat in marshal.loads(entry.content)]
+        runs = [flat and build_run(*flat) for flat in marshal.loads(entry.content)]
     return Segment(entry.start, entry.stop, runs, entry.due)
 
 
 def store_leases(site: str, leases: dict[int, Lease], due: float) -> Entry:
     flat = {
-        slot: (it.start, it.last and _flatten(it.last), it.since, it.opened_to, it.assumed_to)
+        slot: (it.start, it.last and flatten_run(it.last), it.since, it.opened_to, it.assumed_to)
         for slot, it in leases.items()
     }
     return Entry(site, LEASES, LEASES, due, marshal.dumps(flat, MARSHAL_VERSION))
@@ -70,12 +70,12 @@ def store_leases(site: str, leases: dict[int, Lease], due: float) -> Entry:
 
 def recall_leases(entry: Entry) -> dict[int, Lease]:
     return {
-        slot: Lease(start, last and _build(*last), *rest)
+        slot: Lease(start, last and build_run(*last), *rest)
         for slot, (start, last, *rest) in marshal.loads(entry.content or b"").items()
     }
 
 
-def _flatten(run: Run) -> tuple[Any, ...]:
+def flatten_run(run: Run) -> tuple[Any, ...]:
     partials, lacking = run.partials, run.lacking
     flat = run.start, run.stop, partials.dtype.str, len(partials), partials.tobytes(), run.evidence
     # An ordinary run has the form that the first release wrote.
@@ -84,7 +84,7 @@ def _flatten(run: Run) -> tuple[Any, ...]:
     return *flat, run.era, (len(lacking), lacking.tobytes())
 
 
-def _build(
+def build_run(
     start: int,
     stop: int,
     dtype: str,

@@ -93,6 +93,15 @@ def test_a_lone_device_can_send_only_when_its_answer_changes():
     assert changed.summary["frames"] < each.summary["frames"] / 5
 
 
+@pytest.mark.parametrize("name", ["trees", "looking back"])
+def test_a_gateway_answers_from_children_that_send_on_change(name):
+    rows, keys = sensors.slow(ROWS), {"max_delay": "40ms"}
+    each = replay(never(in_cloud(name), **keys), rows)
+    changed = replay(never(in_cloud(name), send="on_change", **keys), rows)
+    assert_frame_equal(answers(changed.predictions), answers(each.predictions))
+    assert changed.summary["frames"] < each.summary["frames"] / 5
+
+
 @pytest.mark.parametrize("name", ["trees", "forest"])
 def test_trees_without_numba_give_the_same_bits(name):
     head = in_cloud(name).cloud.head
@@ -198,8 +207,6 @@ def test_a_device_prints_a_tree_models_answers_without_heavy_imports(site, tmp_p
             {"offload": "never", "devices": {it: {"channels": it} for it in "ab"}},
             "offload: .*parent",
         ),
-        ({"offload": "never", "devices": STAR, "send": "on_change"}, "offload: send"),
-        ({"offload": "learnt", "send": "on_change"}, "offload: send"),
         ({"reward": {"beta": 1}}, "reward: applies only"),
         ({"offload": "learnt", "reward": {"beta": float("nan")}}, "reward.beta: expected"),
         ({"offload": "learnt", "reward": {"timeout": "0s"}}, "reward.timeout: expected"),

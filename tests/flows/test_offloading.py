@@ -45,6 +45,18 @@ def test_each_tick_has_the_answer_of_the_place_that_it_names(kind):
 
 
 @pytest.mark.parametrize("kind", ["mlp", "conv"])
+def test_on_change_an_offloaded_tick_is_news(kind):
+    rows, keys = sensors.slow(ROWS, 100), {"max_delay": "40ms"}
+    each = replay(doubting(learnt(kind), **keys), rows)
+    changed = replay(doubting(learnt(kind), send="on_change", **keys), rows)
+    columns = ["site", "time", "prediction", "made_at"]
+    assert changed.predictions[columns].equals(each.predictions[columns])
+    assert changed.summary["frames"] < each.summary["frames"]
+    if kind == "conv":
+        assert changed.summary["frames"] >= (each.predictions["made_at"] == "cloud").sum() > 0
+
+
+@pytest.mark.parametrize("kind", ["mlp", "conv"])
 def test_every_exit_learns_and_knows_how_often_it_is_right(kind):
     scores = learnt(kind).cloud.report["offload"]
     assert min(scores["accuracy"].values()) > 0.6

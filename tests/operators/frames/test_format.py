@@ -273,7 +273,6 @@ def test_no_bytes_with_a_valid_checksum_crash_the_decoder_or_leave_an_alphabet(a
         np.testing.assert_equal(plain, compiled)
         assert 0 < plain.stop - plain.start == plain.partials.shape[1] <= MAX_TICKS
         assert len(plain.evidence) == 2
-        assert 0 not in plain.evidence
         assert not alphabets or (plain.partials.max(axis=1) < alphabets).all()
     assert 50 < runs < 1400
 
