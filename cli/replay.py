@@ -74,6 +74,11 @@ def _describe(summary: dict[str, Any], output: Path) -> str:
     ]
     if score := summary["score"]:
         lines.append(describe_score(score))
+    if (error := summary.get("live_error")) is not None:
+        recall = [f"{label!r} {share:.1%}" for label, share in summary["live_recall"].items()]
+        differ = f"in {error:.2%} of labels" if recall else f"by {error:.3g} RMS"
+        lines.append(f"live predictions would differ from these {differ}")
+        lines += [f"live recall of each class: {', '.join(recall)}"] * bool(recall)
     lines.append(f"{summary['missing_share']:.2%} lacked a device")
     if shares := list(summary["missing_share_by_channel"].items()):
         named = [f"{channel} {share:.2%}" for channel, share in shares[:_MOST_NAMED]]

@@ -70,7 +70,7 @@ def _table(rows: list[dict[str, Any]]) -> str:
             ]
             for row in rows
         ],
-    )
+    ) + _live_errors(rows)
 
 
 def _note(row: dict[str, Any]) -> str:
@@ -92,6 +92,14 @@ def _note(row: dict[str, Any]) -> str:
         verdict = "refresh due" if row["refresh_due"] else "drift? Try --look-back 1d"
         return f"frames {row['size_ratio']:.1f} times as large as expected: {verdict}"
     return "not heard from" if row["last_seen_s"] is None else ""
+
+
+def _live_errors(rows: list[dict[str, Any]]) -> str:
+    errors = {row["site"]: row["site_live_error"] for row in rows}
+    known = [site for site, error in errors.items() if error is not None]
+    worst = sorted(known, key=lambda site: -errors[site])[:_MOST_NAMED]
+    named = ", ".join(f"{errors[site]:g} at {site}" for site in worst)
+    return named and f"\n\nThe largest live error, in the units of `tolerance`: {named}."
 
 
 def _span(seconds: float | None, sign: str = "") -> str:

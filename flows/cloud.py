@@ -17,6 +17,7 @@ from thinwire.bundle.keys import parse_duration
 from thinwire.flows.cloud_steps.bundle_log import BundleLog
 from thinwire.flows.cloud_steps.catalogue import Catalogue
 from thinwire.flows.cloud_steps.check import FrameChecker
+from thinwire.flows.cloud_steps.live_watch import LiveWatch
 from thinwire.flows.cloud_steps.predict import ROWS_A_TEXT, Predictions, predict
 from thinwire.flows.cloud_steps.replies import require_way_back
 from thinwire.flows.cloud_steps.shard import Shard
@@ -116,13 +117,19 @@ def run_cloud(
         sink = DurableSink(stack.enter_context(closing(outputs)), process)
         tell = patiently(lambda: site_notes(cluster, topics, writer), counters, stop)
 
+        live = LiveWatch(counters)
+
         def open_shard(resumed: Any) -> Shard:
-            shard = Shard(bundle_log, wait_s, folder, resumed, counters, tell=tell)
+            shard = Shard(
+                bundle_log, wait_s, folder, resumed, counters, tell=tell, live_error=live.error_at
+            )
             return stack.enter_context(closing(shard))
 
         flow = Dataflow("cloud")
         frames = op.input("frames", flow, source)
         results = predictions_from(frames, bundle_log, SHARDS, open_shard, counters)
+        if bundle.pipeline.heartbeat_ticks:
+            op.inspect("live_error", results, live)
         op.output("write", op.key_on("here", results, lambda _: sink.key), sink)
 
         log.info("predicting with bundle %s into %s", bundle.id, topics.kafka_predictions)

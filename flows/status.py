@@ -89,7 +89,7 @@ class Fleet:
 
     def rows(self, now_ns: int) -> list[dict[str, Any]]:
         rows = []
-        for site, quiet_since_ns, waiting in self._notes.values():
+        for site, quiet_since_ns, waiting, _ in self._notes.values():
             if quiet_since_ns is not None or waiting:
                 self._seen(site, self._bundle.devices[0])
         for site in sorted(self._sites, key=site_order):
@@ -124,6 +124,7 @@ class Fleet:
         return {
             "site_quiet_s": quiet_s if quiet_s > quiet_after_s(self._pipeline) else None,
             "site_frames_waiting": waiting,
+            "site_live_error": note and note.live_error,
         }
 
     def _seen(self, site: str, device: str) -> _Seen:
@@ -140,7 +141,7 @@ class Fleet:
         pieces = Run(start, stop, node.frames.silence, b"", skipped=skipped).pieces()
         lacked = {} if lacking is None else dict(zip(node.channels, lacking.sum(1), strict=True))
         for device, evidence in zip(node.devices, stated or node.frames.all_present, strict=True):
-            if evidence != Evidence.SILENT:
+            if evidence >= Evidence.ABSENT:
                 seen = self._seen(site, device)
                 seen.version = max(version, seen.version, key=lambda it: it[0] or 0)
                 for piece in pieces:

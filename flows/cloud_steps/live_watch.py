@@ -25,7 +25,13 @@ class LiveWatch:
     def __init__(self, counters: Counters) -> None:
         self._counters = counters
         self._errors: dict[str, LiveError] = {}
+        self._site_errors: dict[str, tuple[str, LiveError]] = {}
         self._firsts: dict[str, dict[tuple[str, int], Any]] = {}
+
+    def error_at(self, site: str) -> float | None:
+        """Return one site's live error to two digits, so that it is seldom news."""
+        found = self._site_errors.get(site)
+        return None if found is None else float(f"{found[1].error:.2g}")
 
     def __call__(self, _step: str, made: Predictions | DeadLetter) -> None:
         if not isinstance(made, Predictions) or not made.bundle.pipeline.heartbeat_ticks:
@@ -43,7 +49,11 @@ class LiveWatch:
             firsts = self._firsts.setdefault(site, {})
             if min(known) >= Evidence.ABSENT:
                 found = ((firsts.pop(keys[row], None), answers[row]) for row in rows)
-                pairs += [pair for pair in found if pair[0] is not None]
+                if own := [pair for pair in found if pair[0] is not None]:
+                    if self._site_errors.get(site, (None,))[0] != bundle.id:
+                        self._site_errors[site] = bundle.id, LiveError(bundle.cloud.output)
+                    self._site_errors[site][1].add(*np.array(own).T)
+                    pairs += own
                 continue
             for row in rows:
                 firsts.setdefault(keys[row], None if Evidence.SILENT in known else answers[row])

@@ -50,9 +50,10 @@ class Shard(StatefulBatchLogic[ShardBatch, Ready | DeadLetter, dict[str, Any]]):
         counters: Counters,
         *,
         tell: Callable[[SiteNote], None] = lambda note: None,
+        live_error: Callable[[str], float | None] = lambda site: None,
         clocks: Callable[[], Now] = read_clocks,
     ) -> None:
-        self._tell, self._clocks = tell, clocks
+        self._tell, self._live_error, self._clocks = tell, live_error, clocks
         self._catalogue = catalogue
         self._wait_s = wait_s
         self._folder = folder
@@ -236,7 +237,9 @@ class Shard(StatefulBatchLogic[ShardBatch, Ready | DeadLetter, dict[str, Any]]):
                 store.put("serial", serial - 1)
         pipeline = self._catalogue.base.pipeline
         self._waiting = WaitingFrames(self._catalogue, store, self._counters)
-        self._sites = SiteWatch(pipeline, store, self._counters, self._tell, self._clock_s)
+        self._sites = SiteWatch(
+            pipeline, store, self._counters, self._tell, self._clock_s, self._live_error
+        )
 
 
 def _is_incomplete(joined: Joined) -> bool:

@@ -32,7 +32,9 @@ class SiteWatch:
         counters: Counters,
         tell: Callable[[SiteNote], None],
         clock_s: float,
+        live_error: Callable[[str], float | None],
     ) -> None:
+        self._live_error = live_error
         self._limit_s = quiet_after_s(pipeline)
         self._store, self._counters, self._tell = store, counters, tell
         self._saved: dict[str, tuple[float, int] | None] = store.get("sites") or {}
@@ -85,7 +87,8 @@ class SiteWatch:
         before, self._told = self._told, {}
         for site in {*self._heard_s, *self._quiet, *waiting}:
             quiet_since_ns = self._quiet.get(site, (0, None))[1]
-            note = self._told[site] = SiteNote(site, quiet_since_ns, waiting.get(site, 0))
+            note = SiteNote(site, quiet_since_ns, waiting.get(site, 0), self._live_error(site))
+            self._told[site] = note
             if before.pop(site, None) != note or again:
                 self._tell(note)
         for site in before:

@@ -187,6 +187,22 @@ def test_gateways_nest(site, send):
     site.assert_ends_as_replay(rows)
 
 
+def test_the_cloud_reports_its_live_error_from_its_own_revisions(site):
+    keys = {"send": "on_change", "heartbeat": "1s", "tolerance": 5.0, "max_delay": "40ms"}
+    site.use(parents=sensors.STAR, wait="100ms", **keys).bridge()
+    cloud = site.cloud()
+    messages = sensors.messages(ROWS.filter(site=SITES[0]), "")
+    site.edge("a", feed := Feed(), nodes=["a", "b", "c"])
+
+    def has_error():
+        feed.put(*(messages.pop(0) for _ in range(min(len(messages), 5))))
+        time.sleep(0.2)
+        return any(it["site_live_error"] for it in status(site.bundle, kafka=site.kafka.address))
+
+    wait_until(has_error, 90)
+    assert cloud.stop()["live_error"] > 0
+
+
 def test_held_codes_are_assumed_on_time_and_withdrawn_when_the_device_dies(site):
     site.use(send="on_change", heartbeat="2s", max_delay="40ms", wait="200ms", lateness="50ms")
     site.bridge()

@@ -59,6 +59,7 @@ class SiteNote(NamedTuple):
     site: str
     quiet_since_ns: int | None
     frames_waiting: int
+    live_error: float | None = None
 
     def to_json(self) -> bytes:
         return orjson.dumps({"version": 1, **self._asdict()})
@@ -68,8 +69,10 @@ def read_site_note(value: bytes) -> SiteNote | None:
     """Return None for anything but a note of this version."""
     try:
         fields = orjson.loads(value)
-        site, since_ns, waiting = (fields[name] for name in SiteNote._fields)
+        site, since_ns, waiting = (fields[name] for name in SiteNote._fields[:3])
         note = SiteNote(str(site), None if since_ns is None else int(since_ns), int(waiting))
+        if (error := fields.get("live_error")) is not None:
+            note = note._replace(live_error=float(error))
         return note if fields["version"] == 1 else None
     except (KeyError, TypeError, ValueError):
         return None
