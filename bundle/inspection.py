@@ -9,6 +9,7 @@ from thinwire.bundle.keys import format_duration
 from thinwire.bundle.pipeline import Pipeline
 from thinwire.operators.features.spec import needed_channels
 from thinwire.operators.frames.wire_estimate import RUN_FRAMES, Traffic, steady_traffic
+from thinwire.operators.models.output import add_facts, by_target
 
 
 def inspect(bundle: BundleLike) -> dict[str, Any]:
@@ -22,15 +23,25 @@ def inspect(bundle: BundleLike) -> dict[str, Any]:
             "needed": [it.name for it in part.channels if it.name in needed],
             "unused": [it.name for it in part.channels if it.name not in needed],
         }
-    return {
+    facts = {
         "name": pipeline.name,
         "id": bundle.id,
         "step": format_duration(pipeline.step_ns),
         "hop": format_duration(pipeline.hop_ns),
         "heartbeat_ticks": pipeline.heartbeat_ticks,
-        "classes": cloud.output.classes,
         "channels": channels,
         **(cloud.report if "wire" in cloud.report["bytes"] else _with_wire(cloud.report, pipeline)),
+    }
+    facts = deepcopy(facts)
+    add_facts(facts, by_target(cloud.output, [{"classes": it.classes} for it in cloud.output.each]))
+    return facts
+
+
+def target_reports(report: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Return a report for each of several targets, like a lone one's but naming its `target`."""
+    shared = {key: it for key, it in report.items() if key != "targets"}
+    return {
+        name: shared | own | {"target": name} for name, own in report.get("targets", {}).items()
     }
 
 

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -51,8 +51,9 @@ class Pipeline:
     receipts_ns: int
     heartbeat_ticks: int
     """In hops. Zero unless devices send on change."""
-    tolerance: float | None
-    """How far live predictions may be from the final ones, if devices send on change."""
+    tolerance: float | tuple[float, ...] | None
+    """How far live predictions may be from the final ones, if devices send on change. Several
+    targets may each have their own."""
     relays: bool
     """Whether gateways pass frames on unmerged, as those of version 0.1.0 do on change."""
     keepalive_ns: int
@@ -97,6 +98,14 @@ class Pipeline:
         """Receipts show whether a link is alive, so by default no ping falls between two frames."""
         keepalive_ns = self.keepalive_ns or self.quiet_ns + 60 * SECOND_NS
         return min(keepalive_ns // SECOND_NS, MAX_KEEPALIVE_S)
+
+    def aimed_at(self, target: str) -> "Pipeline":
+        """Return the pipeline that one of several targets would have by itself, in the cloud."""
+        source = {key: it for key, it in self.source.items() if key not in offload_spec.TOP_KEYS}
+        source["recording"] = {**source["recording"], "target": target}
+        if isinstance(self.tolerance, tuple):
+            source["tolerance"] = self.tolerance[self.recording.targets.index(target)]
+        return replace(load_pipeline(source, self.origin), relays=self.relays)
 
     def last_credible_tick(self, time_ns: int) -> int:
         """The latest tick that a right clock could have sent by `time_ns`."""
@@ -169,6 +178,13 @@ def load_pipeline(source: PipelineLike, origin: str = "pipeline") -> Pipeline:
         raise top.error("receipts", 'expected at least "100ms".')
     heartbeat_ticks = _parse_heartbeat(top, hop_ns)
     parents = {name: device.parent for name, device in devices.items()}
+    recording = parse_recording(top.table("recording"))
+    if len(recording.targets) > 1 and top.values.get("offload") == "learnt":
+        raise top.error(
+            "offload",
+            '"learnt" decides by the confidence of one label, and there are several targets. '
+            'Choose "never" or "always".',
+        )
     # A quiet device's ticks are timed from when a frame's last tick would have been sent.
     filling_ns = max(max_delay_ns - hop_ns, 0) if heartbeat_ticks else max_delay_ns
     return Pipeline(
@@ -180,11 +196,11 @@ def load_pipeline(source: PipelineLike, origin: str = "pipeline") -> Pipeline:
         max_ahead_ns=top.duration_ns("max_ahead", 1200 * SECOND_NS + step_ns),
         receipts_ns=receipts_ns,
         heartbeat_ticks=heartbeat_ticks,
-        tolerance=_parse_tolerance(top),
+        tolerance=_parse_tolerances(top, recording.targets),
         relays=False,
         keepalive_ns=keepalive_ns,
         flash_bytes=_parse_flash(top),
-        recording=parse_recording(top.table("recording")),
+        recording=recording,
         features=features,
         offload=parse_offload(top, parents),
         devices=devices,
@@ -206,11 +222,21 @@ def _parse_heartbeat(top: Keys, hop_ns: int) -> int:
     return ticks
 
 
-def _parse_tolerance(top: Keys) -> float | None:
-    tolerance = top.get("tolerance", float)
+def _parse_tolerances(top: Keys, targets: tuple[str, ...]) -> float | tuple[float, ...] | None:
+    if not (targets and isinstance(top.values.get("tolerance"), Mapping)):
+        return _parse_tolerance(top, "tolerance")
+    keys = top.table("tolerance")
+    keys.allow(*targets)
+    for target in targets:
+        keys.require(target, "0.005")
+    return tuple(_parse_tolerance(keys, target) or 0.0 for target in targets)
+
+
+def _parse_tolerance(top: Keys, key: str) -> float | None:
+    tolerance = top.get(key, float)
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise top.error(
-            "tolerance",
+            key,
             "expected a share of labels, such as 0.005, or for a number an RMS difference in the "
             f"target's units; got {tolerance:g}.",
         )

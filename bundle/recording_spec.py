@@ -9,6 +9,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 from thinwire.bundle.keys import Keys, parse_duration
 from thinwire.operators.errors import UserError, suggest
 
+MAX_TARGETS = 64
 TIME_UNITS_NS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1, "excel": 86_400 * 10**9}
 
 _HERTZ = re.compile(r"\s*(\d{1,9}(?:\.\d{1,20})?)\s*(?:hz)?\s*", re.IGNORECASE)
@@ -21,7 +22,8 @@ class RecordingSpec:
 
     time: tuple[str, ...] = ()
     site: str | None = None
-    target: str | None = None
+    targets: tuple[str, ...] = ()
+    """The key `target`: one name, or a list."""
     time_format: str | None = None
     """A strftime pattern, or one of `TIME_UNITS_NS`."""
     time_zone: tuple[tuple[str, str], ...] = ()
@@ -44,10 +46,18 @@ class RecordingSpec:
     missing: tuple[str, ...] = ()
     text: tuple[str, ...] = ()
 
+    @property
+    def target(self) -> str | None:
+        """The target, if there is just one."""
+        return self.targets[0] if len(self.targets) == 1 else None
+
     def decimal_of(self, channel: str) -> str | None:
         """Return the decimal mark that is stated for a channel."""
         marks = {name.casefold(): mark for name, mark in self.decimal}
         return marks.get(channel.casefold(), marks.get("*"))
+
+
+KEYS = ["target" if it.name == "targets" else it.name for it in fields(RecordingSpec)]
 
 
 def find_zone(name: str) -> tzinfo | None:
@@ -63,7 +73,7 @@ def find_zone(name: str) -> tzinfo | None:
 
 def parse_recording(keys: Keys) -> RecordingSpec:
     """Validate a `[recording]` table."""
-    keys.allow(*(field.name for field in fields(RecordingSpec)))
+    keys.allow(*KEYS)
     if "channel" in keys.values or "value" in keys.values:
         keys.require("channel", '"entity_id"')
         keys.require("value", '"state"')
@@ -85,7 +95,7 @@ def parse_recording(keys: Keys) -> RecordingSpec:
     return RecordingSpec(
         time=keys.texts("time"),
         site=keys.get("site", str),
-        target=keys.get("target", str),
+        targets=_parse_targets(keys),
         time_format=time_format,
         time_zone=_parse_zones(keys),
         rate=parse_rate(keys),
@@ -102,6 +112,15 @@ def parse_recording(keys: Keys) -> RecordingSpec:
         missing=_parse_missing(keys),
         text=keys.texts("text"),
     )
+
+
+def _parse_targets(keys: Keys) -> tuple[str, ...]:
+    targets = keys.texts("target")
+    if len(targets) > MAX_TARGETS:
+        raise keys.error("target", f"expected at most {MAX_TARGETS}, got {len(targets)}.")
+    if len({name.casefold() for name in targets if name}) < len(targets) > 1:
+        raise keys.error("target", f"expected different names of columns, got {list(targets)}.")
+    return tuple(filter(None, targets))
 
 
 def _parse_zones(keys: Keys) -> tuple[tuple[str, str], ...]:

@@ -21,16 +21,19 @@ def command(pipeline: Path, recordings: tuple[Path, ...], output: Path) -> None:
         table = feature_table(pipeline, list(recordings), ranges=False)
         writer.write(table.to_frame())
 
-    target = None if table.target is None else table.target_column
+    targets = [own.target_column for own in table.each if own.target is not None]
     counts = {cause: count for cause, count in table.counts.items() if count}
     lines = [f"Wrote {len(table):,} rows of {len(table.features):,} features to {output}."]
-    if target:
-        lines.append(f'The target is the column "{target}".')
-    elif table.target_column:
-        lines.append(f'The recording has no target "{table.pipeline.recording.target}".')
+    for own in table.each:
+        if own.target is not None:
+            article = "A" if table.targets else "The"
+            lines.append(f'{article} target is the column "{own.target_column}".')
+        elif own.target_column:
+            lines.append(f'The recording has no target "{own.pipeline.recording.target}".')
     if counts:
         lines.append(
             "Readings: " + ", ".join(f"{n:,} {cause}" for cause, n in counts.items()) + "."
         )
     figures = {"rows": len(table), "features": list(table.features), "sites": list(table.sites)}
+    target = targets if table.targets else next(iter(targets), None)
     result(figures | {"target": target, "counts": counts, "output": output}, "\n".join(lines))

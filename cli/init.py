@@ -12,7 +12,7 @@ from thinwire.operators.errors import UserError
 
 @thinwire_command
 @click.argument("recordings", nargs=-1, required=True, type=PATH, metavar="RECORDING...")
-@option("--target", metavar="NAME", help="The column to predict.")
+@option("--target", metavar="NAME", multiple=True, help="The column to predict. May be repeated.")
 @option("--name", help="The pipeline's name. By default, the recording's.")
 @option(
     "--set",
@@ -25,7 +25,7 @@ from thinwire.operators.errors import UserError
 @option("--force", is_flag=True, help="Replace the file if it exists.")
 def command(
     recordings: tuple[Path, ...],
-    target: str | None,
+    target: tuple[str, ...],
     name: str | None,
     settings: tuple[str, ...],
     output: Path,

@@ -60,6 +60,9 @@ def command(
 
 
 def _describe(summary: dict[str, Any]) -> list[str]:
+    if targets := summary.get("targets"):
+        return [it for name, own in targets.items() for it in (f"== {name} ==", *_describe(own))]
+
     def show(value: float) -> str:
         return f"{value:.2%}" if summary["metric"] == "accuracy" else f"{value:.4g}"
 

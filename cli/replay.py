@@ -72,13 +72,8 @@ def _describe(summary: dict[str, Any], output: Path) -> str:
     lines = [
         f"{count:,} predictions in {output} ({seconds:.1f} s, {count / seconds:,.0f} a second)"
     ]
-    if score := summary["score"]:
-        lines.append(describe_score(score))
-    if (error := summary.get("live_error")) is not None:
-        recall = [f"{label!r} {share:.1%}" for label, share in summary["live_recall"].items()]
-        differ = f"in {error:.2%} of labels" if recall else f"by {error:.3g} RMS"
-        lines.append(f"live predictions would differ from these {differ}")
-        lines += [f"live recall of each class: {', '.join(recall)}"] * bool(recall)
+    for target, own in summary.get("targets", {"": summary}).items():
+        lines += [f"{target}: " * bool(target) + line for line in _describe_target(own)]
     lines.append(f"{summary['missing_share']:.2%} lacked a device")
     if shares := list(summary["missing_share_by_channel"].items()):
         named = [f"{channel} {share:.2%}" for channel, share in shares[:_MOST_NAMED]]
@@ -124,6 +119,16 @@ def _describe(summary: dict[str, Any], output: Path) -> str:
             *(_describe_offload(summary["offload"]) if "offload" in summary else ()),
         ]
     )
+
+
+def _describe_target(summary: dict[str, Any]) -> list[str]:
+    lines = [describe_score(summary["score"])] if summary["score"] else []
+    if (error := summary.get("live_error")) is not None:
+        recall = [f"{label!r} {share:.1%}" for label, share in summary["live_recall"].items()]
+        differ = f"in {error:.2%} of labels" if recall else f"by {error:.3g} RMS"
+        lines.append(f"live predictions would differ from these {differ}")
+        lines += [f"live recall of each class: {', '.join(recall)}"] * bool(recall)
+    return lines
 
 
 def _describe_offload(offload: dict[str, Any]) -> list[str]:

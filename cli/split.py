@@ -1,11 +1,16 @@
 """`thinwire split`."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import click
 
 from thinwire.cli.console import PATH, option, result, thinwire_command
 from thinwire.cli.reports import describe
+from thinwire.operators.errors import UserError
+
+_NAMES = "[TARGET=]A,B,..."
 
 
 @thinwire_command
@@ -23,8 +28,8 @@ from thinwire.cli.reports import describe
 @option("-o", "--output", type=PATH, required=True, help="The bundle to write.")
 @option("--expect", metavar="TABLE", type=PATH, help="Compare the features with a training table.")
 @option("--allow-pickle", is_flag=True, help="Load a joblib or pickle file, which runs its code.")
-@option("--classes", metavar="A,B,...", help="Names for the model's classes, in its order.")
-@option("--feature-names", metavar="A,B,...", help="Names for the model's features, in its order.")
+@option("--classes", metavar=_NAMES, multiple=True, help="The model's classes, in its order.")
+@option("--feature-names", metavar=_NAMES, multiple=True, help="Its features, in its order.")
 @option(
     "--categories",
     metavar="FEATURE=A,B,...",
@@ -40,31 +45,34 @@ def command(
     output: Path,
     expect: Path | None,
     allow_pickle: bool,
-    classes: str | None,
-    feature_names: str | None,
+    classes: tuple[str, ...],
+    feature_names: tuple[str, ...],
     categories: tuple[str, ...],
     flash: str | None,
 ) -> None:
     """Split a trained MODEL over the devices of PIPELINE, and check that it predicts the same.
 
     MODEL is XGBoost JSON or UBJ, LightGBM text, a skops file, or with --allow-pickle a pickle.
+    For several targets, give one model with an output for each, or TARGET=MODEL for each.
     """
+    from thinwire.bundle.pipeline import load_pipeline
     from thinwire.factoring.split import split
     from thinwire.recordings.writer import check_output
 
-    recordings = [*data, *more_data]
-    check_output(output, [pipeline, model, expect, *recordings])
+    targets = load_pipeline(pipeline).recording.targets
+    models, recordings = _models(targets, [model, *more_data], data)
+    check_output(output, [pipeline, *(models.values() or [model]), expect, *recordings])
     if any("=" not in given for given in categories):
         raise click.UsageError("--categories: expected FEATURE=A,B,...")
     bundle = split(
         pipeline,
-        model,
+        models or model,
         recordings,
         allow_pickle=allow_pickle,
         expect=expect,
         flash=flash,
-        classes=None if classes is None else _labels(classes),
-        feature_names=None if feature_names is None else _listed(feature_names),
+        classes=_by_target(targets, "--classes", classes, _labels),
+        feature_names=_by_target(targets, "--feature-names", feature_names, _listed),
         categories={
             name: _listed(text) for name, _, text in (c.partition("=") for c in categories)
         },
@@ -72,6 +80,38 @@ def command(
     bundle.save(output)
     report = bundle.cloud.report
     result({"bundle": output, "id": bundle.id} | report, f"{describe(report)}\n\nWrote {output}.")
+
+
+def _models(
+    targets: tuple[str, ...], arguments: list[Path], data: tuple[Path, ...]
+) -> tuple[dict[str, Path], list[Path]]:
+    """Part the arguments into models by target, if they are named, and the recordings."""
+    named = [it for it in arguments if "=" in str(it) and len(targets) > 1 and not it.exists()]
+    recordings = [*data, *(it for it in arguments[1:] if it not in named)]
+    unnamed = {it.suffix for it in recordings} - {it.suffix for it in data}
+    if len(targets) > 1 and arguments[0] not in named and (named or arguments[0].suffix in unnamed):
+        raise UserError(
+            f"{arguments[0]}: say which target each model is for, as in "
+            f"{targets[0]}={arguments[0]}."
+        )
+    return _by_name("MODEL", [str(it) for it in named], Path), recordings
+
+
+def _by_target(
+    targets: tuple[str, ...], option: str, given: tuple[str, ...], read: Callable[[str], Any]
+) -> Any:
+    if len(targets) > 1 and given and all("=" in it for it in given):
+        return _by_name(option, list(given), read)
+    if len(targets) > 1 and len(given) > 1:
+        raise UserError(f"{option}: name the target of each, as in {targets[0]}=A,B.")
+    return read(given[-1]) if given else None
+
+
+def _by_name(option: str, given: list[str], read: Callable[[str], Any]) -> dict[str, Any]:
+    named = {name: read(text) for name, _, text in (it.partition("=") for it in given)}
+    if len(named) < len(given):
+        raise UserError(f"{option}: a target is named twice in {' '.join(given)}.")
+    return named
 
 
 def _listed(text: str) -> list[str]:

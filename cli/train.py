@@ -1,5 +1,6 @@
 """`thinwire train`."""
 
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,7 @@ import click
 
 from thinwire.cli.console import PATH, option, result, table, thinwire_command
 from thinwire.cli.network_options import network_choices, network_options
-from thinwire.cli.reports import cost_figures, describe_cost
+from thinwire.cli.reports import cost_figures, describe_cost, describe_targets, target_figures
 from thinwire.operators.errors import UserError
 
 _DEAD_SHOWN = 3
@@ -55,8 +56,9 @@ def command(
     bundle = train(pipeline, list(recordings), test=list(test) or None, **choices)
     bundle.save(output)
     report = bundle.cloud.report
-    figures = report["training"] | {"bundle": output, "id": bundle.id} | cost_figures(report)
-    result(figures, f"{describe_training(report)}\n\nWrote {output}.")
+    figures = target_figures(report, itemgetter("training")) | cost_figures(report)
+    figures |= {"bundle": output, "id": bundle.id}
+    result(figures, f"{describe_targets(report, describe_training)}\n\nWrote {output}.")
 
 
 def describe_training(report: dict[str, Any]) -> str:

@@ -8,7 +8,7 @@ import click
 from thinwire.cli import train
 from thinwire.cli.console import PATH, option, progress_bar, result, table, thinwire_command
 from thinwire.cli.network_options import check_written, network_choices
-from thinwire.cli.reports import cost_figures
+from thinwire.cli.reports import cost_figures, describe_targets, target_figures
 
 
 @thinwire_command
@@ -48,10 +48,11 @@ def command(
         write_report(bundle, report)
     facts = bundle.cloud.report
     figures = {"bundle": output, "id": bundle.id, "report": report}
+    scores = target_figures(facts, lambda it: it["training"] | {"tuning": it["tuning"]})
+    text = describe_targets(facts, lambda it: f"{train.describe_training(it)}\n\n{_describe(it)}")
     result(
-        facts["training"] | figures | cost_figures(facts) | {"tuning": facts["tuning"]},
-        f"{train.describe_training(facts)}\n\n{_describe(facts)}\n\n"
-        f"Wrote {' and '.join(map(str, written))}.",
+        scores | figures | cost_figures(facts),
+        f"{text}\n\nWrote {' and '.join(map(str, written))}.",
     )
 
 

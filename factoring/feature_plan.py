@@ -58,15 +58,15 @@ def lay_out(pipeline: Pipeline, recording: Recording) -> FeaturePlan:
 
 def _devices(pipeline: Pipeline, recording: Recording) -> dict[str, str]:
     """Return the device of each channel."""
-    target = pipeline.recording.target
-    barred = recording.find(target) if target and not pipeline.features.horizon_ns else None
-    open_to_globs = dict.fromkeys(column for column in recording.columns if column != barred)
+    targets = () if pipeline.features.horizon_ns else pipeline.recording.targets
+    barred = list(filter(None, map(recording.find, targets)))
+    open_to_globs = dict.fromkeys(column for column in recording.columns if column not in barred)
     taken: dict[str, tuple[str, str]] = {}
     for device in pipeline.devices.values():
         where = f"{pipeline.origin}: devices.{device.name}.channels"
         for pattern in device.channels:
             column = recording.find(pattern)
-            if column is not None and column == barred:
+            if column in barred:
                 raise UserError(
                     f'{where}: "{pattern}" is the target, so a model would be told its answer. '
                     'Remove it, or forecast it by adding a horizon, as in horizon = "1h".'
@@ -75,8 +75,8 @@ def _devices(pipeline: Pipeline, recording: Recording) -> dict[str, str]:
                 {column: pattern} if column else {c: c for c in matching(pattern, open_to_globs)}
             )
             if not names:
-                only_target = barred is not None and matching(pattern, [barred])
-                hint = f' It matches only the target, "{barred}".' if only_target else ""
+                only_target = matching(pattern, barred)
+                hint = f' It matches only the target, "{only_target[0]}".' if only_target else ""
                 raise UserError(
                     f'{where}: "{pattern}" matches no channel in the recording.'
                     f"{hint or _hint(pattern, list(open_to_globs))}"
@@ -95,10 +95,10 @@ def _channels(pipeline: Pipeline, recording: Recording, names: list[str]) -> dic
     spec = pipeline.features
     fields: dict[str, dict[str, Any]] = {name: {"hold_ticks": spec.hold_ticks} for name in names}
     by_name: dict[str, dict[str, Any]] = {}
-    target = pipeline.recording.target or ""
+    targets = {target.casefold() for target in pipeline.recording.targets}
     for pattern, settings in spec.channels.items():
         found = matching(pattern, fields)
-        if not found and pattern.casefold() != target.casefold():
+        if not found and pattern.casefold() not in targets:
             raise UserError(
                 f'{pipeline.origin}: channels."{pattern}": matches no channel of any device.'
                 f"{_hint(pattern, names)}"

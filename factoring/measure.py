@@ -37,6 +37,8 @@ Every command that makes a bundle adds:
     expected     with `expect`: `rows` and `features` compared, `rounding` (values that differ
                  by rounding alone), `flipped_codes` (codes that this changes),
                  `changed_predictions`, their `largest_change`, and `rows_skipped`
+
+With several targets, the keys that are about one of them are under `targets`, by its name.
 """
 
 from dataclasses import replace
@@ -52,7 +54,7 @@ from thinwire.factoring.sent_partials import Sent
 from thinwire.factoring.table import FeatureTable
 from thinwire.factoring.wire import link_bytes
 from thinwire.operators.blocks import Ints, Partials
-from thinwire.operators.models.output import Scorer
+from thinwire.operators.models.output import Output, Scorer, by_target
 
 _MAX_FRAMES = 2000
 _MAX_FRAMED_TICKS = 50_000
@@ -239,6 +241,18 @@ def _silence(bundle: Bundle, table: FeatureTable) -> dict[str, Any]:
     most = min(max(_SILENT_PREDICTIONS // len(bundle.devices), 200), _MAX_SILENT_ROWS)
     rows, output = spread(len(table), most), bundle.cloud.output
     predict = Predictor(bundle, table, rows)
+    made = {device: np.atleast_2d(predict(device)) for device in (None, *bundle.devices)}
+    facts = [
+        _silence_of(own, aimed, rows, {device: it[place] for device, it in made.items()})
+        for place, (own, aimed) in enumerate(zip(output.each, table.each, strict=True))
+    ]
+    return by_target(output, facts)
+
+
+def _silence_of(
+    output: Output, table: FeatureTable, rows: Ints, made: dict[str | None, NDArray[Any]]
+) -> dict[str, Any]:
+    """Compare one target's predictions, given by silent device, with those under None."""
 
     def scored(prediction: NDArray[Any]) -> dict[str, Any] | None:
         if table.target is None:
@@ -247,9 +261,8 @@ def _silence(bundle: Bundle, table: FeatureTable) -> dict[str, Any]:
         scorer.add(prediction, table.target[rows], table.target_categories)
         return scorer.result()
 
-    full, silent = predict(None), {}
-    for device in bundle.devices:
-        prediction = predict(device)
+    full, silent = made.pop(None), {}
+    for device, prediction in made.items():
         if output.classes is None:
             change = {"rmse": float(np.sqrt(np.square(prediction - full, dtype=float).mean()))}
         else:

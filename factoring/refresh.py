@@ -26,6 +26,8 @@ from thinwire.factoring.neural.kinds import train_teacher
 from thinwire.factoring.neural.teacher import read_teacher
 from thinwire.factoring.splitting.flash import within_flash
 from thinwire.factoring.table import FeatureTable
+from thinwire.factoring.targets.each import for_each, naming, teacher_path, united
+from thinwire.factoring.targets.union import alone
 from thinwire.factoring.tolerance.calibration import calibrated
 from thinwire.factoring.tolerance.savings import advised
 from thinwire.factoring.train import trainer
@@ -74,12 +76,15 @@ def refresh(
     If the new model passes its checks, it is written to `output` with the teacher beside it.
     """
     current = load_bundle(bundle)
-    kind, settings = _recipe(current)
     saved = f"{bundle}.teacher" if isinstance(bundle, str | PathLike) else None
     path = None if output is None else _checked(Path(output), bundle, teacher, saved)
+    if len(current.cloud.output.each) > 1:
+        options = {"max_forgetting": max_forgetting, "allow_pickle": allow_pickle, "seed": seed}
+        return _refresh_each(current, bundle, recordings, data, teacher, path, options)
+    kind, settings = _recipe(current)
     teacher = _saved_teacher(current, bundle) if teacher is None else _opened(teacher)
     known = teacher if isinstance(teacher, Bundle) else None
-    tables = tables_like(current, known, [recordings] if data is None else [recordings, data])
+    tables = tables_like(current, [known] if known else [], _new_and_old(recordings, data))
     tables = [table.without_offloading() for table in tables]
     classes = current.cloud.output.classes
     if teacher is not None:
@@ -102,8 +107,8 @@ def refresh(
     models = (current, refreshed)
     checks = compare(task, models, rows.measured[test], rows.is_new[test], max_forgetting)
 
-    teacher_path = path and known and path.with_name(f"{path.name}.teacher")
-    kept = known and {"id": known.id, "file": teacher_path and teacher_path.name}
+    beside = path and known and path.with_name(f"{path.name}.teacher")
+    kept = known and {"id": known.id, "file": beside and beside.name}
     named = data is None and tables[0].sites != (DEFAULT_SITE,)
     summary = {
         "of": current.id,
@@ -119,11 +124,49 @@ def refresh(
     refreshed.cloud.report["refresh"] = summary
     if taught:
         refreshed.cloud.report["network"]["teacher"] |= kept
-    if known and teacher_path:
-        known.save(teacher_path)
+    if known and beside:
+        known.save(beside)
     if path:
         refreshed.save(path)
     return Refresh(refreshed, known, summary)
+
+
+def _refresh_each(
+    current: Bundle,
+    source: BundleLike,
+    recordings: RecordingsLike,
+    data: RecordingsLike | None,
+    teachers: object,
+    path: Path | None,
+    options: dict[str, Any],
+) -> Refresh:
+    """Refresh each of several targets, with its own teacher. All of them must pass."""
+    targets, done = current.pipeline.recording.targets, {}
+    for target, teacher in for_each(targets, "--teacher", teachers).items():
+        with naming(target):
+            own = alone(current, target)
+            teacher = _saved_teacher(own, source) if teacher is None else teacher
+            done[target] = refresh(own, recordings, teacher=teacher, data=data, **options)
+    summary = {"of": current.id, "sites": done[targets[0]].summary["sites"]}
+    summary["targets"] = {target: it.summary for target, it in done.items()}
+    members = {target: it.bundle for target, it in done.items() if it.bundle}
+    if len(members) < len(targets):
+        return Refresh(None, None, summary)
+    for target, it in done.items():
+        it.summary["of"] = current.id
+        if path and it.teacher:
+            it.teacher.save(kept := teacher_path(f"{path}.teacher", target))
+            it.summary["teacher"]["file"] = kept.name
+    tables = tables_like(own, list(members.values()), _new_and_old(recordings, data))
+    table = stacked([replace(it, target=np.full(len(it), np.nan)) for it in tables])
+    refreshed = united(members, replace(table, pipeline=current.pipeline, target=None))
+    if path:
+        refreshed.save(path)
+    return Refresh(refreshed, None, summary)
+
+
+def _new_and_old(recordings: RecordingsLike, data: RecordingsLike | None) -> list[RecordingsLike]:
+    return [recordings] if data is None else [recordings, data]
 
 
 class _Rows:

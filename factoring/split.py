@@ -22,6 +22,8 @@ from thinwire.factoring.splitting.linear import LinearTerms
 from thinwire.factoring.splitting.trees import CodedForest
 from thinwire.factoring.splitting.verify import compare
 from thinwire.factoring.table import FeatureTable, feature_table
+from thinwire.factoring.targets.each import for_each
+from thinwire.factoring.targets.models import models_by_target, require_count, split_each
 from thinwire.factoring.tolerance.calibration import calibrated
 from thinwire.factoring.tolerance.savings import advised
 from thinwire.operators.errors import UserError
@@ -40,8 +42,8 @@ def split(
     *,
     allow_pickle: bool = False,
     expect: RecordingsLike | None = None,
-    classes: Sequence[Label] | None = None,
-    feature_names: Sequence[str] | None = None,
+    classes: Sequence[Label] | Mapping[str, Sequence[Label]] | None = None,
+    feature_names: Sequence[str] | Mapping[str, Sequence[str]] | None = None,
     categories: Mapping[str, Sequence[Label]] | None = None,
     flash: str | int | None = None,
 ) -> Bundle:
@@ -51,23 +53,32 @@ def split(
     from it, and the result is checked on it. `expect` is the table that the model was trained on,
     with its time and site, to be compared with the features that the devices will compute. `flash`
     stands for the key of that name. See `split_table` for the other options.
+
+    For several targets, `model` is one with an output for each, or a model for each: by target, or
+    in a list. `classes` and `feature_names` may then be given by target too.
     """
-    pipeline, origin = with_flash(pipeline, flash), None
-    if isinstance(model, str | PathLike):
-        origin = str(model)
-        with _blaming(origin):
-            model = load_model(Path(model), allow_pickle)
+    pipeline = with_flash(pipeline, flash)
+    targets, models = pipeline.recording.targets, models_by_target(pipeline, model)
+    shared: dict[str, Any] = {"expect": expect, "categories": categories}
+    by_option: dict[str, Any] = {"classes": classes, "feature_names": feature_names}
+    opened = {name: _opened(it, allow_pickle) for name, it in (models or {"": model}).items()}
     table = feature_table(pipeline, data)
-    bundle = split_table(
-        table,
-        model,
-        expect=expect,
-        classes=classes,
-        feature_names=feature_names,
-        categories=categories,
-        origin=origin,
-    )
+    if len(opened) > 1:
+        for key, given in by_option.items():
+            for target, own in for_each(targets, f"--{key.replace('_', '-')}", given).items():
+                opened[target] |= shared | {key: own}
+        return split_each(split_table, table, data, opened)
+    (options,) = opened.values()
+    bundle = split_table(table, **options | shared | by_option)
     return advised(calibrated(within_flash(bundle), table), table)
+
+
+def _opened(model: object, allow_pickle: bool) -> dict[str, Any]:
+    """Return a model that may be a path as `split_table` takes it."""
+    if not isinstance(model, str | PathLike):
+        return {"model": model}
+    with _blaming(str(model)):
+        return {"model": load_model(Path(model), allow_pickle), "origin": str(model)}
 
 
 def split_table(
@@ -90,6 +101,7 @@ def split_table(
         raise UserError("the data has no row of features. Give a recording longer than a window.")
     with _blaming(origin):
         bound = bind(model, table, feature_names, categories)
+        require_count(table.pipeline, 1, "the model predicts 1 target")
         bundle = _split(bound.widen(table), bound, _named(bound.estimator.output, classes))
     if expect is not None:
         from thinwire.factoring.splitting.compare_features import compare_features

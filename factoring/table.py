@@ -52,6 +52,8 @@ class FeatureTable:
     """The features that still wait for `normalised`."""
     counts: dict[str, int] = field(default_factory=dict)
     """Collisions, filled cells and so on, by name, over the whole recording."""
+    targets: dict[str, tuple[Floats, tuple[str, ...] | None]] = field(default_factory=dict)
+    """With several targets, the values and categories of those that the recording has."""
 
     def __len__(self) -> int:
         return len(self.ticks)
@@ -69,6 +71,18 @@ class FeatureTable:
         name = self.pipeline.recording.target
         return f"{name}_ahead" if name and self.pipeline.features.horizon_ns else name
 
+    def aimed_at(self, target: str) -> "FeatureTable":
+        """Return the table that one of several targets would have by itself."""
+        values, categories = self.targets.get(target, (None, None))
+        own = replace(self, target=values, target_categories=categories, targets={})
+        return replace(own, pipeline=self.pipeline.aimed_at(target))
+
+    @property
+    def each(self) -> list["FeatureTable"]:
+        """A table for each target."""
+        targets = self.pipeline.recording.targets
+        return list(map(self.aimed_at, targets)) if len(targets) > 1 else [self]
+
     def take(self, rows: Ints | Bools | slice) -> "FeatureTable":
         """Return some of the rows."""
         if isinstance(rows, np.ndarray) and rows.dtype == bool:
@@ -80,6 +94,7 @@ class FeatureTable:
             values={name: column[rows] for name, column in self.values.items()},
             present={device: column[rows] for device, column in self.present.items()},
             target=None if self.target is None else self.target[rows],
+            targets={name: (it[rows], texts) for name, (it, texts) in self.targets.items()},
         )
 
     def without_offloading(self) -> "FeatureTable":
@@ -110,10 +125,11 @@ class FeatureTable:
         for name, values in self.values.items():
             typed = values.astype(np.float32) if name in self.float32 else values
             columns.append(_series(name, typed, self.categories.get(name)))
-        if self.target is not None:
-            target = _series(str(self.target_column), self.target, self.target_categories)
-            whole = self.target_categories is None and is_whole(self.target)
-            columns.append(target.cast(pl.Int64) if whole else target)
+        for own in self.each:
+            if own.target is not None:
+                target = _series(str(own.target_column), own.target, own.target_categories)
+                whole = own.target_categories is None and is_whole(own.target)
+                columns.append(target.cast(pl.Int64) if whole else target)
         for column in columns[:2] + columns[2 + len(self.values) :]:
             if column.name in self.values:
                 raise UserError(
@@ -137,7 +153,7 @@ def is_whole(values: Floats) -> bool:
 
 def feature_table(
     pipeline: PipelineLike,
-    recordings: RecordingsLike,
+    recordings: RecordingsLike | FeatureTable,
     *,
     like: FeatureTable | None = None,
     learn: bool = True,
@@ -147,8 +163,11 @@ def feature_table(
 
     With `like`, the channels, categories and normalisation are that table's, as test data needs.
     Without `learn`, normalisation is left to `FeatureTable.normalised`. Without `ranges`, the
-    channels' least and greatest values, which only a bundle needs, are not sought.
+    channels' least and greatest values, which only a bundle needs, are not sought. A table stands
+    for the recording that it was computed from.
     """
+    if isinstance(recordings, FeatureTable):
+        return replace(recordings, values=dict(recordings.values))
     pipeline = load_pipeline(pipeline)
     with open_recording(recordings, pipeline.recording, pipeline.step_ns) as recording:
         if like is None:
@@ -183,23 +202,25 @@ class _Builder:
         self._own: dict[str | None, list[Feature]] = {d: [] for d in [*pipeline.devices, None]}
         for name, feature in layout.features.items():
             self._own[layout.owners[name]].append(feature)
-        self._target = None
-        if (column := pipeline.recording.target) and recording.find(column):
-            categories = recording.categories(column) if like is None else like.target_categories
-            self._target = pipeline.features.target_channel(column, categories)
+        self._targets = []
+        for column in filter(recording.find, pipeline.recording.targets):
+            categories = recording.categories(column)
+            if like is not None:
+                categories = like.targets.get(column, (None, like.target_categories))[1]
+            self._targets.append(pipeline.features.target_channel(column, categories))
         self._finds_ranges = ranges
         self._lows = np.full(len(self._channels), np.nan)
         self._highs = self._lows.copy()
         self._counts = {"collisions": 0, "filled": 0, "held": 0}
 
     def build(self) -> FeatureTable:
-        blocks = self._recording.blocks([*self._channels, *filter(None, [self._target])])
+        blocks = self._recording.blocks([*self._channels, *self._targets])
         sites = {site: self._site(own) for site, own in groupby(blocks, lambda block: block.site)}
         site_ticks = [_union(rows.values()) for rows, _ in sites.values()]
         ticks = np.concatenate([np.empty(0, np.int64), *site_ticks])
         values = {d: np.empty((len(own), len(ticks))) for d, own in self._own.items() if d}
         present = {device: np.zeros(len(ticks), bool) for device in values}
-        target = np.full(len(ticks), np.nan)
+        targets = {it.name: (np.full(len(ticks), np.nan), it.categories) for it in self._targets}
         first = 0
         for (rows, pairs), own_ticks in zip(sites.values(), site_ticks, strict=True):
             site = slice(first, first := first + len(own_ticks))
@@ -207,10 +228,10 @@ class _Builder:
                 _place(
                     rows.pop(device, []), own_ticks, values[device][:, site], present[device][site]
                 )
-            for at, known in pairs if len(own_ticks) else []:
+            for name, at, known in pairs if len(own_ticks) else []:
                 places = own_ticks.searchsorted(at).clip(max=len(own_ticks) - 1)
                 found = own_ticks[places] == at
-                target[site][places[found]] = known[found]
+                targets[name][0][site][places[found]] = known[found]
 
         columns = {
             f.name: row for d in values for f, row in zip(self._own[d], values[d], strict=True)
@@ -218,6 +239,7 @@ class _Builder:
         dates = calendar_values(self._own[None], ticks * self._pipeline.hop_ns)
         columns |= {f.name: row for f, row in zip(self._own[None], dates, strict=True)}
         categories, float32 = self._types()
+        target, texts = targets.pop(self._pipeline.recording.target or "", (None, None))
         return FeatureTable(
             pipeline=self._pipeline,
             sites=tuple(sites),
@@ -230,24 +252,27 @@ class _Builder:
             categories=categories,
             float32=float32,
             present=present,
-            target=target if self._target else None,
-            target_categories=self._target.categories if self._target else None,
+            target=target,
+            target_categories=texts,
+            targets=targets,
             unlearnt=self._layout.learnt,
             counts=self._counts | self._recording.statistics().set_aside,
         )
 
     def _site(
         self, blocks: Iterator[Readings]
-    ) -> tuple[dict[str, list[Rows]], list[tuple[Ints, Floats]]]:
+    ) -> tuple[dict[str, list[Rows]], list[tuple[str, Ints, Floats]]]:
         step_ns, spec = self._pipeline.step_ns, self._pipeline.features
         extractors = {
             device: Extractor(step_ns, spec.hop_ticks, channels, self._own[device])
             for device, channels in self._layout.channels.items()
             if channels
         }
-        targets = self._target and Targets(step_ns, spec.hop_ticks, spec.horizon_ns, self._target)
+        targets = {
+            it.name: Targets(step_ns, spec.hop_ticks, spec.horizon_ns, it) for it in self._targets
+        }
         rows: dict[str, list[Rows]] = {device: [] for device in extractors}
-        pairs: list[tuple[Ints, Floats]] = []
+        pairs: list[tuple[str, Ints, Floats]] = []
         for block in blocks:
             if not len(block.times_ns):
                 continue
@@ -255,8 +280,9 @@ class _Builder:
             for device, extractor in extractors.items():
                 own = slice(first, first := first + len(self._layout.channels[device]))
                 rows[device] += extractor.push(_some_channels(block, own), until)
-            if targets:
-                pairs += targets.push(_some_channels(block, slice(first, None)), until)
+            for row, (name, target) in enumerate(targets.items(), first):
+                pushed = target.push(_some_channels(block, slice(row, row + 1)), until)
+                pairs += [(name, *pair) for pair in pushed]
             if self._finds_ranges:
                 self._lows = np.fmin(self._lows, _extreme(np.fmin, block.values[:first]))
                 self._highs = np.fmax(self._highs, _extreme(np.fmax, block.values[:first]))
@@ -264,7 +290,7 @@ class _Builder:
             rows[device] += extractor.flush()
             statistics = extractor.statistics()
             self._counts = {k: n + getattr(statistics, k) for k, n in self._counts.items()}
-        return rows, pairs + list(targets.flush() if targets else ())
+        return rows, pairs + [(name, *pair) for name, it in targets.items() for pair in it.flush()]
 
     def _with_ranges(self) -> dict[str, tuple[Channel, ...]]:
         ranged = {

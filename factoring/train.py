@@ -11,6 +11,7 @@ from thinwire.factoring.neural.kinds import prepare_pipeline
 from thinwire.factoring.offload.exits import learning_pipeline, train_exits
 from thinwire.factoring.splitting.flash import with_flash, within_flash
 from thinwire.factoring.table import FeatureTable
+from thinwire.factoring.targets.each import Each
 from thinwire.factoring.tolerance.calibration import calibrated_for
 from thinwire.factoring.tolerance.savings import advised
 from thinwire.factoring.training.scores import training_report
@@ -56,10 +57,23 @@ def train(
     """
     holding = {"test": test, "holdout": holdout, "predict": predict, "seed": seed}
     pipeline = learning_pipeline(with_flash(pipeline, flash), model, exits)
+    if len(pipeline.recording.targets) > 1:
+        each = each_target(pipeline, recordings, model, settings)
+        return each.train(train, model=model, **holding, **settings)
     fit, task, recorded = prepare(pipeline, recordings, model, settings, **holding)
     bundle = advised(calibrated_for(task, within_flash(fit(task))), recorded)
     bundle.cloud.report["training"] = {"model": model} | training_report(task, bundle)
     return bundle
+
+
+def each_target(
+    pipeline: Pipeline, recordings: RecordingsLike, model: str, settings: Mapping[str, Any]
+) -> Each:
+    """Return what trains a kind for each of several targets."""
+    check_kind(model)
+    is_network = KINDS[model].startswith("neural.")
+    windowed = prepare_pipeline(pipeline, model, settings) if is_network else pipeline
+    return Each(pipeline, windowed, recordings)
 
 
 def check_kind(model: str) -> None:

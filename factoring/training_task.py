@@ -120,7 +120,7 @@ def _share_out(table: FeatureTable, *parts: Ints) -> list[FeatureTable]:
 
 def _usable_rows(table: FeatureTable, source: RecordingsLike, left_out: dict[str, int]) -> Ints:
     if table.target is None:
-        raise _no_target_column(table.pipeline, source)
+        raise no_target_column(table.pipeline, source)
     has_target = np.isfinite(table.target)
     has_reading: Bools = np.logical_or.reduce(list(table.present.values()))
     left_out["no_target"] += int((~has_target).sum())
@@ -135,7 +135,7 @@ def _usable_rows(table: FeatureTable, source: RecordingsLike, left_out: dict[str
     return rows
 
 
-def _no_target_column(pipeline: Pipeline, source: RecordingsLike) -> UserError:
+def no_target_column(pipeline: Pipeline, source: RecordingsLike) -> UserError:
     target = str(pipeline.recording.target)
     with open_recording(source, pipeline.recording, pipeline.step_ns) as recording:
         hint = suggest(target, recording.columns)

@@ -32,7 +32,7 @@ from thinwire.factoring.measure import measure_bytes
 from thinwire.factoring.offload.exits import learning_pipeline
 from thinwire.factoring.splitting.flash import stored_bytes, with_flash
 from thinwire.factoring.tolerance.savings import advised
-from thinwire.factoring.train import check_kind, prepare
+from thinwire.factoring.train import check_kind, each_target, prepare
 from thinwire.factoring.training.scores import predictions, score, training_report
 from thinwire.factoring.training_task import Task
 from thinwire.factoring.tuning.features import sent_features
@@ -73,6 +73,10 @@ def tune(
     check_kind(model)
     pipeline = learning_pipeline(with_flash(pipeline, flash), model, exits)
     holding = {"test": test, "holdout": holdout, "predict": predict, "seed": seed}
+    if len(pipeline.recording.targets) > 1:
+        limits = {"max_loss": max_loss, "max_wire": max_wire, "max_bytes": max_bytes}
+        each = each_target(pipeline, recordings, model, settings)
+        return each.tune(tune, model=model, progress=progress, **limits, **holding, **settings)
     train, task, recorded = prepare(pipeline, recordings, model, settings, **holding)
     counter = count()
 

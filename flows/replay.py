@@ -33,6 +33,7 @@ from thinwire.flows.replay_steps.source import RecordingSource, channels_in
 from thinwire.operators.blocks import Readings
 from thinwire.operators.errors import UserError
 from thinwire.operators.features.live_order import Now
+from thinwire.operators.models.output import add_facts
 from thinwire.operators.offload.costs import Trace
 from thinwire.recordings.recording import RecordingsLike, open_recording
 from thinwire.recordings.writer import TableWriter, with_times
@@ -83,10 +84,11 @@ def replay(
             open_recording(recordings, pipeline.recording, pipeline.step_ns)
         )
         channels = channels_in(recording, bundle.parts.values())
-        target = None
-        if (column := pipeline.recording.target) and recording.find(column):
-            target = pipeline.features.target_channel(column, recording.categories(column))
-        results = stack.enter_context(ReplayResults(bundle, target))
+        targets = [
+            pipeline.features.target_channel(column, recording.categories(column))
+            for column in filter(recording.find, pipeline.recording.targets)
+        ]
+        results = stack.enter_context(ReplayResults(bundle, targets))
 
         live = LiveView(bundle) if pipeline.heartbeat_ticks else None
         refusals: list[UserError] = []
@@ -94,9 +96,7 @@ def replay(
         def blocks() -> Iterable[Readings]:
             # Raised inside the flow, a mistake in the data would come with Bytewax's panic.
             try:
-                yield from results.noting_targets(
-                    recording.blocks([*channels, *filter(None, [target])])
-                )
+                yield from results.noting_targets(recording.blocks([*channels, *targets]))
             except UserError as error:
                 refusals.append(error)
 
@@ -138,7 +138,7 @@ def replay(
         links.replies = answer_handler.offloaded
         done = _conclude(results, writer, links, counters, began_s)
     done.summary["drift"] = judge_links(bundle, done.summary["links"])
-    done.summary.update(answer_handler.summary() | (live.summary() if live else {}))
+    add_facts(done.summary, answer_handler.summary() | (live.summary() if live else {}))
     return done
 
 

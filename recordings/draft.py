@@ -6,14 +6,14 @@ import textwrap
 import tomllib
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from thinwire.bundle import recording_spec
 from thinwire.bundle.keys import UNITS_NS, Keys, format_duration
 from thinwire.bundle.pipeline import MIN_STEP_NS, SECOND_NS, load_pipeline
-from thinwire.bundle.recording_spec import RecordingSpec
 from thinwire.operators.errors import UserError
 from thinwire.operators.features.channels import Channel
 from thinwire.recordings.drafting.column_profile import ColumnProfile, observe
@@ -22,7 +22,6 @@ from thinwire.recordings.drafting.guess_layout import Guess, guess_layout
 from thinwire.recordings.recording import Recording, RecordingsLike
 
 _ON_A_GRID = "Readings come at no fixed rate, but always on a grid of this size."
-_RECORDING_KEYS = [field.name for field in fields(RecordingSpec)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +37,7 @@ class Draft:
 def draft_pipeline(
     recordings: RecordingsLike,
     *,
-    target: str | None = None,
+    target: str | Sequence[str] | None = None,
     name: str | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> Draft:
@@ -49,15 +48,15 @@ def draft_pipeline(
     """
     given = {key.removeprefix("recording."): value for key, value in (settings or {}).items()}
     given |= {key: value for key, value in (("target", target), ("name", name)) if value}
-    top = {key: Guess(value) for key, value in given.items() if key not in _RECORDING_KEYS}
+    top = {key: Guess(value) for key, value in given.items() if key not in recording_spec.KEYS}
     step_ns = Keys(given, "--set").duration_ns("step") or None
-    layout = {key: value for key, value in given.items() if key in _RECORDING_KEYS}
+    layout = {key: value for key, value in given.items() if key in recording_spec.KEYS}
     recording, keys = guess_layout(recordings, layout, step_ns)
-    if "target" in keys:
-        target = recording.require(keys["target"].value)
-        keys["target"] = Guess(target)
+    targets = list(map(recording.require, Keys(given, "--set").texts("target")))
+    if targets:
+        keys["target"] = Guess(targets if len(targets) > 1 else targets[0])
 
-    profiles, left_out, markers = _choose_channels(recording, target)
+    profiles, left_out, markers = _choose_channels(recording, targets)
     timed = {channel: profile for channel, profile in profiles.items() if len(profile.gaps_ns)}
     if step_ns is None:
         step_ns, reason = _guess_step(list(timed.values()))
@@ -77,7 +76,7 @@ def draft_pipeline(
 
     devices = guess_devices(list(profiles), recording.devices)
     columns = sorted((column.casefold(), column) for column in recording.columns)
-    tables = {"": top, "recording": {key: keys[key] for key in _RECORDING_KEYS if key in keys}}
+    tables = {"": top, "recording": {key: keys[key] for key in recording_spec.KEYS if key in keys}}
     for device, channels in devices.items():
         tables[f"devices.{device}"] = {"channels": Guess(_as_globs(channels, columns))}
     tables |= {f"channels.{_toml(channel)}": {"hold": hold} for channel, hold in holds.items()}
@@ -87,17 +86,17 @@ def draft_pipeline(
         *markers,
         *_notes(recording, keys),
     ]
-    shown = [*list(profiles)[:8], *filter(None, [target])]
+    shown = [*list(profiles)[:8], *targets]
     return Draft(*_write(tables, notes), tuple(_first_rows(recording, shown)))
 
 
 def _choose_channels(
-    recording: Recording, target: str | None
+    recording: Recording, targets: list[str]
 ) -> tuple[dict[str, ColumnProfile], dict[str, list[str]], list[str]]:
     """Return the columns that are worth a channel, the others by reason, and notes on markers."""
     channels, reasons = [], {}
     for column in recording.columns:
-        if column != target and not recording.is_readable(column):
+        if column not in targets and not recording.is_readable(column):
             reasons[column] = "being neither numbers nor categories"
         else:
             channels.append(Channel(column, recording.categories(column)))
@@ -108,9 +107,10 @@ def _choose_channels(
         for column, profile in profiles.items()
         if (marker := profile.likely_marker) is not None
     ]
-    goal = profiles.pop(target) if target else None
-    if goal is not None and not goal.readings:
-        raise UserError(f'{recording.label}: the target, "{target}", is empty in every row.')
+    goals = {target: profiles.pop(target) for target in dict.fromkeys(targets)}
+    for target, goal in goals.items():
+        if not goal.readings:
+            raise UserError(f'{recording.label}: the target, "{target}", is empty in every row.')
     for column, profile in profiles.items():
         if not profile.readings:
             reasons[column] = "being empty"
@@ -118,7 +118,7 @@ def _choose_channels(
             reasons[column] = "never changing"
         elif profile.is_counter:
             reasons[column] = "only counting rows or time"
-        elif goal is not None and profile.restates(goal):
+        elif any(map(profile.restates, goals.values())):
             reasons[column] = "restating the target"
         elif profile.is_text and profile.high > max(profile.readings / 2, 50):
             reasons[column] = "being free text"

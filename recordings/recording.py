@@ -164,7 +164,7 @@ class Recording:
         if not self._may_be_text(column):
             return None
         profile = self._profiles[column]
-        is_target = column == self.find(self._spec.target or "")
+        is_target = column in map(self.find, self._spec.targets)
         if column not in self._declared_text and not profile.is_text(is_target):
             return None
         if profile.numbers and column not in self._declared_text:

@@ -26,7 +26,7 @@ IS_NEW = pl.col("subject") >= 5
 
 
 def accuracy(bundle: Bundle, rows: pl.DataFrame) -> float:
-    (table,) = tables_like(bundle, None, [rows])
+    (table,) = tables_like(bundle, [], [rows])
     return 100 * float(
         np.mean(answers_of(bundle, table, bundle.cloud.output.classes) == table.target)
     )

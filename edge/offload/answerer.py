@@ -12,7 +12,8 @@ from thinwire.operators.blocks import Bools, Evidence, Ints, Partials, Rows, Run
 from thinwire.operators.join.history import History
 from thinwire.operators.join.join import Joined, stack
 from thinwire.operators.join.lacking import stack_lacking
-from thinwire.operators.models.interfaces import Outcome
+from thinwire.operators.models.interfaces import Head, Outcome
+from thinwire.operators.models.shared import SharedHead
 from thinwire.operators.models.tree_walk import PlainTrees
 from thinwire.operators.models.trees import TreeHead
 from thinwire.operators.offload.policy import Signals
@@ -70,8 +71,8 @@ class Answerer:
             self._exits.deep.check()
         else:
             cloud = bundle.cloud
-            if isinstance(cloud.head, TreeHead) and not compiled:
-                plain = replace(cloud, head=PlainTrees(cloud.head))
+            if not compiled:
+                plain = replace(cloud, head=_uncompiled(cloud.head))
                 model = Bundle(bundle.pipeline, bundle.parts, plain)
             if cloud.look_back > 1:
                 devices, counts = len(self.node.devices), self.node.channel_counts
@@ -149,6 +150,12 @@ class Answerer:
             run = Run(it.start, it.stop, share, it.evidence, era=it.era, lacking=lacking)
             held.append(it._replace(runs=[run]))
         return held
+
+
+def _uncompiled(head: Head) -> Head:
+    if isinstance(head, SharedHead):
+        return SharedHead(tuple(replace(it, head=_uncompiled(it.head)) for it in head.heads))
+    return PlainTrees(head) if isinstance(head, TreeHead) else head
 
 
 def _lengths(joined: list[Joined]) -> list[int]:

@@ -167,7 +167,7 @@ def _output(bundle: Bundle) -> Output:
 
 
 def _answer(output: Output, prediction: Any, figures: Any) -> Line:
-    fields: Line = {"prediction": output.classes[prediction] if output.classes else prediction}
+    fields: Line = {output.column(): output.classes[prediction] if output.classes else prediction}
     if figures is not None:
         fields |= zip(output.figure_names, figures, strict=True)
     return fields
@@ -175,7 +175,7 @@ def _answer(output: Output, prediction: Any, figures: Any) -> Line:
 
 def _lines(answered: Answered) -> Iterator[Line]:
     bundle, generation, joined, _, outcome, _ = answered
-    pipeline, output, figures = bundle.pipeline, _output(bundle), outcome.figures
+    pipeline, each = bundle.pipeline, list(zip(_output(bundle).each, outcome.each, strict=True))
     places = np.full(len(answered.ticks), Place.NODE) if outcome.places is None else outcome.places
     ticks = ((it, tick) for it in joined for tick in range(it.start, it.stop))
     lacking = stack_lacking(joined, bundle.channel_counts)
@@ -183,12 +183,14 @@ def _lines(answered: Answered) -> Iterator[Line]:
         lacked = [] if lacking is None else list(compress(bundle.channels, lacking[:, row]))
         missing, assumed = account(bundle.devices, stretch.evidence)
         time_us = (tick * pipeline.hop_ns + pipeline.features.horizon_ns) // 1000
+        fields: Line = {}
+        for output, own in each:
+            figures = None if own.figures is None else own.figures[:, row]
+            fields |= _answer(output, own.prediction[row], figures)
         yield {
             "site": stretch.site,
             "time": _EPOCH + timedelta(microseconds=time_us),
-            **_answer(
-                output, outcome.prediction[row], None if figures is None else figures[:, row]
-            ),
+            **fields,
             "missing": [*missing],
             "assumed": [*assumed],
             "revision": revision(generation, stretch.evidence, stretch.shortfall, stretch.era),

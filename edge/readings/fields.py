@@ -127,7 +127,7 @@ class Route:
                 stamp, stamps = [name for name in stated if name] or stamp, self._times
         stated_site = self._spec.site or "site"
         site = exact.get(stated_site) or others.get(_fold(stated_site)) or others.get("site")
-        spoken_for = {*stamp, site, self._spec.target, *(key for key, _ in self.sensor.where)}
+        spoken_for = {*stamp, site, *self._spec.targets, *(key for key, _ in self.sensor.where)}
         return FieldRoles(
             [(reader.channel, field) for field, reader in readers if reader.plain],
             readers,

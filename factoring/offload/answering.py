@@ -30,14 +30,19 @@ def placed(bundle: Bundle, table: FeatureTable) -> Bundle:
     if pipeline.offload.node is None:
         return bundle
     table = in_stretches(table, _MOST_ROWS)
-    outcome, classes = _outcome(bundle, table), len(cloud.output.classes or ())
+    outcome = _outcome(bundle, table)
+    each = tuple(
+        (len(output.classes), 1) if output.classes else (0, own.prediction.itemsize // 4)
+        for output, own in zip(cloud.output.each, outcome.each, strict=True)
+    )
     # Only a gateway revises, and only a head that looks back depends on other ticks' evidence.
     revisable = cloud.look_back > 1 and bool(bundle.inputs[0].inputs)
     layout = AnswerLayout(
-        classes,
-        1 if classes else outcome.prediction.itemsize // 4,
+        each[0][0],
+        sum(words for _, words in each),
         (Evidence.PRESENT + 1) * cloud.look_back * len(bundle.devices) * revisable,
         np.empty(0, np.int64),
+        each if len(each) > 1 else None,
     )
     made = with_answers(bundle, table, layout, layout.pack(outcome))
     cloud.report.update(measure_bytes(made, table))

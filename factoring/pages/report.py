@@ -5,8 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from thinwire.bundle.bundle import Bundle, BundleLike
-from thinwire.bundle.inspection import inspect
-from thinwire.factoring.pages.costs import savings_lines, show_megabytes, tolerance_lines
+from thinwire.bundle.inspection import inspect, target_reports
+from thinwire.factoring.pages.costs import (
+    apart_lines,
+    savings_lines,
+    show_megabytes,
+    tolerance_lines,
+)
 from thinwire.factoring.pages.frontier import (
     METRICS,
     Standing,
@@ -27,7 +32,7 @@ def write_report(bundle: BundleLike, path: str | PathLike[str]) -> None:
     if not isinstance(bundle, Bundle) and Path(bundle).resolve() == Path(path).resolve():
         raise UserError(f"{path}: the page would overwrite the bundle. Give it its own name.")
     facts = inspect(bundle)
-    compared = standing(facts)
+    each = target_reports(facts)
     about = (
         f"{facts['model']}. Bundle {facts['id']}: a prediction every {facts['hop']}, "
         f"in {facts['frame_ticks']}-tick frames."
@@ -35,27 +40,50 @@ def write_report(bundle: BundleLike, path: str | PathLike[str]) -> None:
     text = page(
         facts["name"],
         tag("p", about, class_="faint"),
-        _headline(facts, compared),
-        *(tag("p", line) for line in tolerance_lines(facts) + savings_lines(facts)),
-        _scores(facts, compared),
-        _bytes(facts),
-        _silence(facts, compared),
-        _trials(facts["tuning"]) if "tuning" in facts else None,
+        _headline(facts),
+        *(
+            tag("p", it)
+            for it in apart_lines(facts) + tolerance_lines(facts) + savings_lines(facts)
+        ),
+        *([_bytes(facts), *map(_target, each.values())] if each else _lone_target(facts)),
     )
     Path(path).write_text(text, encoding="utf-8")
 
 
-def _headline(facts: dict[str, Any], compared: Standing) -> Markup:
-    ours, floats = compared.contenders[0], compared.contenders[-1]
-    needed = len(facts["silent"])
+def _lone_target(facts: dict[str, Any]) -> list[Markup | None]:
+    compared = standing(facts)
+    trials = _trials(facts["tuning"]) if "tuning" in facts else None
+    return [_scores(facts, compared), _bytes(facts), _silence(facts, compared), trials]
+
+
+def _target(facts: dict[str, Any]) -> Markup:
+    """One of several targets. Its search, if it had one, measured it by itself."""
+    scores, _, silence, trials = _lone_target(facts)
+    about = facts["model"] + ". Its bytes here are those of a deployment of its own." * bool(trials)
+    return folded(facts["target"], tag("p", about), scores if trials else None, silence, trials)
+
+
+def _headline(facts: dict[str, Any]) -> Markup:
+    each = {name: standing(it) for name, it in (target_reports(facts) or {"": facts}).items()}
+    wire, floats = facts["bytes"]["wire"], facts["bytes"]["float32_wire"]
+    if "" in each:
+        wire, floats = each[""].contenders[0].wire, each[""].contenders[-1].wire
+    needed = len({device for node in facts["nodes"].values() for device in node["devices"]})
+    scores = [
+        (
+            METRICS[it.metric] + f" of {name}" * bool(name),
+            show_score(it.metric, it.contenders[0].score),
+        )
+        for name, it in each.items()
+        if it.metric
+    ]
     figures = [
-        ("Wire a prediction", f"{ours.wire:,.1f} B"),
+        ("Wire a prediction", f"{wire:,.1f} B"),
         ("A site's month", f"{show_megabytes(facts['bytes']['megabytes_a_month'])} MB"),
-        ("Wire against float32", f"{ours.wire / floats.wire:.1%}"),
+        ("Wire against float32", f"{wire / floats:.1%}"),
+        *scores,
         ("Devices needed", f"{needed} of {needed + len(facts['unused'])}"),
     ]
-    if compared.metric:
-        figures.insert(3, (METRICS[compared.metric], show_score(compared.metric, ours.score)))
     return tiles(figures)
 
 

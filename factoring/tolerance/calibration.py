@@ -24,6 +24,7 @@ from thinwire.operators.errors import UserError
 from thinwire.operators.frames.framer import live_ticks, spoken_ends
 from thinwire.operators.frames.trigger import Trigger
 from thinwire.operators.models.live_error import LiveError, differences, error_of
+from thinwire.operators.models.output import Output, add_facts, by_target
 
 CLASS_FACTOR = 5
 MOST_CLASS_LOSS = 0.1
@@ -39,6 +40,7 @@ _BLOCKS = 20
 class _Played(NamedTuple):
     messages: int
     live: NDArray[Any]
+    """(targets, rows)."""
 
 
 def calibrated_for(task: Task, bundle: Bundle) -> Bundle:
@@ -60,14 +62,20 @@ def calibrated(
     tolerance = bundle.pipeline.tolerance
     # A lone device that answers sends only its answer, and every change of that matters.
     if tolerance is not None and not (bundle.answering and not bundle.inputs[0].inputs):
-        if bundle.cloud.output.classes and tolerance >= 1:
-            raise UserError(
-                f"{bundle.pipeline.origin}: tolerance: expected a share of labels below 1, since "
-                f"the model predicts classes; got {tolerance:g}. Half a percent is 0.005."
-            )
+        outputs = bundle.cloud.output.each
+        tolerances = tolerance if isinstance(tolerance, tuple) else (tolerance,) * len(outputs)
+        for output, own in zip(outputs, tolerances, strict=True):
+            if output.classes and own >= 1:
+                raise UserError(
+                    f"{bundle.pipeline.origin}: tolerance: expected a share of labels below 1, "
+                    f"since the model predicts classes; got {own:g}. Half a percent is 0.005."
+                    + f" Each target can have its own, as in {{ {output.name} = 0.005, ... }}."
+                    * bool(output.name)
+                )
         sample = frame_sample(table)
         search = _Search(bundle, sample, training or table, _held_out(sample, validation))
-        triggers, bundle.cloud.report["tolerance"] = search.run(tolerance)
+        triggers, facts = search.run(tolerances)
+        add_facts(bundle.cloud.report, facts)
         parts = {name: replace(it, trigger=triggers.get(name)) for name, it in bundle.parts.items()}
         bundle = Bundle(bundle.pipeline, parts, bundle.cloud)
     bundle.cloud.report.update(measure_bytes(bundle, table))
@@ -91,32 +99,32 @@ class _Search:
         self._output, self._sent = bundle.cloud.output, Sent(bundle, table)
         probe = Probe(bundle, table, self._sent, np.flatnonzero(~held | held.all()))
         self._influence = {device: probe.influence(device, seen) for device in bundle.devices}
-        self._limits = _LIMITS * probe.scale
         self._final = self._predict(self._sent.stacked())
 
-    def run(self, tolerance: float) -> tuple[dict[str, Trigger], dict[str, Any]]:
+    def run(self, tolerances: tuple[float, ...]) -> tuple[dict[str, Trigger], dict[str, Any]]:
         """Return the triggers, or none if only sending every change will do, and a report."""
-        play, steps = cache(self._play), range(len(self._limits))
-        loosest = bisect_left(steps, True, key=lambda it: not self._holds(play(it), tolerance)) - 1
+        play, steps = cache(self._play), range(len(_LIMITS))
+        loosest = bisect_left(steps, True, key=lambda it: not self._holds(play(it), tolerances)) - 1
         chosen, live = None, self._final
-        if loosest >= 0 and tolerance:
+        if loosest >= 0 and all(tolerances):
             enough = WORTHWHILE * play(loosest).messages
             chosen = bisect_left(steps[:loosest], True, key=lambda it: play(it).messages <= enough)
-            chosen = chosen if self._holds(play(chosen), tolerance) else loosest
+            chosen = chosen if self._holds(play(chosen), tolerances) else loosest
             live = play(chosen).live
-        held, every = LiveError(self._output), LiveError(self._output)
-        held.add(live[self._held], self._final[self._held])
-        every.add(live, self._final)
-        report: dict[str, Any] = {
-            "tolerance": tolerance,
-            "rows": held.ticks,
-            "live_error": held.error,
-        }
-        report["live_recall"] = every.recall | held.recall
-        return {} if chosen is None else self._triggers(chosen), report
+        facts = list(map(self._found, self._output.each, live, self._final, tolerances))
+        return {} if chosen is None else self._triggers(chosen), by_target(self._output, facts)
+
+    def _found(
+        self, output: Output, live: NDArray[Any], final: NDArray[Any], tolerance: float
+    ) -> dict[str, Any]:
+        held, every = LiveError(output), LiveError(output)
+        held.add(live[self._held], final[self._held])
+        every.add(live, final)
+        errors = {"live_error": held.error, "live_recall": every.recall | held.recall}
+        return {"tolerance": {"tolerance": tolerance, "rows": held.ticks, **errors}}
 
     def _triggers(self, step: int) -> dict[str, Trigger]:
-        return {name: it.trigger(self._limits[step]) for name, it in self._influence.items()}
+        return {name: it.trigger(_LIMITS[step]) for name, it in self._influence.items()}
 
     def _play(self, step: int) -> _Played:
         table, frame_ticks = self._table, self._bundle.pipeline.frame_ticks
@@ -134,19 +142,24 @@ class _Search:
     def _predict(self, stacked: Partials) -> NDArray[Any]:
         bundle, table = self._bundle, self._table
         windows = bundle.with_history(stacked, table.site_index, table.ticks)
-        return bundle.predict(windows, table.ticks).prediction
+        return np.atleast_2d(bundle.predict(windows, table.ticks).prediction)
 
-    def _holds(self, played: _Played, tolerance: float) -> bool:
+    def _holds(self, played: _Played, tolerances: tuple[float, ...]) -> bool:
+        return all(map(self._is_within, self._output.each, played.live, self._final, tolerances))
+
+    def _is_within(
+        self, output: Output, lives: NDArray[Any], finals: NDArray[Any], tolerance: float
+    ) -> bool:
         least_recall = 1 - min(CLASS_FACTOR * tolerance, max(MOST_CLASS_LOSS, tolerance))
         for rows in (self._held, slice(None)):
-            live, final = played.live[rows], self._final[rows]
+            live, final = lives[rows], finals[rows]
             # Neighbouring ticks err together, so the margin comes from how long blocks differ.
-            errors = differences(self._output, live, final)
+            errors = differences(output, live, final)
             blocks = [it.mean() for it in np.array_split(errors, min(_BLOCKS, len(errors)))]
             bound = errors.mean() + np.std(blocks) / max(len(blocks) - 1, 1) ** 0.5
-            found = LiveError(self._output)
+            found = LiveError(output)
             found.add(live, final)
-            if not error_of(self._output, bound) <= tolerance:
+            if not error_of(output, bound) <= tolerance:
                 return False
             if min(found.recall.values(), default=1) < least_recall:
                 return False

@@ -6,6 +6,7 @@ step. The scale is then stretched to fit what the column's real moves do, since 
 steps partly cancel. A column of floats gets a slope from those moves alone.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +16,8 @@ from thinwire.factoring.sent_partials import Sent
 from thinwire.factoring.table import FeatureTable
 from thinwire.operators.blocks import Floats, Ints, Partials
 from thinwire.operators.frames.trigger import LIMIT, Trigger
+from thinwire.operators.models.interfaces import FLOAT_CODES, floats_of
+from thinwire.operators.models.shared import code_alphabets
 
 FAR_MARGIN = 0.5
 """A value is far outside training once it is beyond its range by this share of that range."""
@@ -30,7 +33,7 @@ _STEEPEST = 1e30
 
 @dataclass(frozen=True)
 class Influence:
-    """One device's scales, in the units of the prediction or of its probabilities."""
+    """One device's scales, in deviations of the prediction or of its probabilities."""
 
     lows: Floats
     highs: Floats
@@ -40,14 +43,13 @@ class Influence:
 
     def trigger(self, limit: float) -> Trigger:
         """Return the rule by which the device speaks once it has moved further than `limit`."""
-        if self.slopes is not None:
-            return Trigger(self.lows, self.highs, slopes=self.slopes * (LIMIT / limit))
+        slopes = None if self.slopes is None else self.slopes * (LIMIT / limit)
         positions = []
         for steps in self.steps:
             # All steps past the limit act alike, and cutting them short keeps the table narrow.
             scale = np.append(0, np.minimum(steps * (LIMIT / limit), LIMIT + 2).cumsum()).round()
             positions.append(scale.astype(np.min_scalar_type(int(scale[-1]))))
-        return Trigger(self.lows, self.highs, tuple(positions))
+        return Trigger(self.lows, self.highs, tuple(positions), slopes)
 
 
 class Probe:
@@ -62,8 +64,9 @@ class Probe:
         columns = sum(len(sent.own[device]) for device in bundle.devices)
         self._rows_a_step = min(max(_STEP_PREDICTIONS // max(2 * steps, 1), 2), 32)
         self._moves = min(max(_MOVE_PREDICTIONS // (2 * columns), 100), 2000)
-        self.scale = float(self._outputs(sent.stacked()[:, rows], rows).std()) or 1.0
-        """How much the prediction varies at all."""
+        usual = self._each_output(sent.stacked()[:, rows], rows)
+        self._scales = [float(it.std()) or 1.0 for it in usual]
+        """How much each target's prediction varies at all."""
 
     def influence(self, device: str, seen: FeatureTable) -> Influence:
         """Return a device's scales. `seen` has the values that count as training data."""
@@ -72,11 +75,10 @@ class Probe:
         names = [feature.name for feature in part.features]
         lows, highs = np.array([_usual_range(seen, name) for name in names]).T.copy()
         moves = self._some_moves(device, names)
-        if (alphabets := part.encoder.alphabets) is None:
-            slopes = [self._slope(device, column, moves) for column in range(width)]
-            return Influence(lows, highs, slopes=np.array(slopes))
-        steps = (self._steps(device, *it, moves) for it in enumerate(alphabets.tolist()))
-        return Influence(lows, highs, tuple(steps))
+        coded = [it for it in code_alphabets(part.encoder, width).tolist() if it != FLOAT_CODES]
+        steps = tuple(self._steps(device, *it, moves) for it in enumerate(coded))
+        slopes = [self._slope(device, column, moves) for column in range(len(coded), width)]
+        return Influence(lows, highs, steps, np.array(slopes) if slopes else None)
 
     def _some_moves(self, device: str, names: list[str]) -> tuple[Ints, Ints]:
         """Return rows, and rows shortly before them that lack the same features."""
@@ -88,7 +90,7 @@ class Probe:
 
     def _slope(self, device: str, column: int, moves: tuple[Ints, Ints]) -> float:
         now, before = (self._sent.own[device][column, rows] for rows in moves)
-        if not (moved := np.linalg.norm(now.astype(np.float64) - before)):
+        if not (moved := np.linalg.norm(floats_of(now).astype(np.float64) - floats_of(before))):
             return _STEEPEST
         return float(np.linalg.norm(self._effects(device, column, moves[0], now, before)) / moved)
 
@@ -128,14 +130,20 @@ class Probe:
         return np.asarray(np.linalg.norm(np.nan_to_num(one - other), axis=0), np.float64)
 
     def _outputs(self, stacked: Partials, rows: Ints) -> Floats:
+        each = zip(self._each_output(stacked, rows), self._scales, strict=True)
+        return np.concatenate([own / scale for own, scale in each])
+
+    def _each_output(self, stacked: Partials, rows: Ints) -> Iterator[Floats]:
         bundle, output = self._bundle, self._bundle.cloud.output
         # A value that is held stands for every tick that the head looks back on.
         steady = np.tile(stacked, (bundle.cloud.look_back, 1))
         scores = bundle.scores(steady, self._table.ticks[rows])
-        outcome = output.outcome(scores)
-        if output.classes is None:
-            return outcome.prediction[None].astype(np.float64)
-        return np.asarray(scores if outcome.figures is None else outcome.figures, float)
+        for own, raw in zip(output.each, output.parted(scores), strict=True):
+            outcome = own.outcome(raw)
+            if own.classes is None:
+                yield outcome.prediction[None].astype(np.float64)
+            else:
+                yield np.asarray(raw if outcome.figures is None else outcome.figures, float)
 
 
 def _usual_range(table: FeatureTable, name: str) -> tuple[float, float]:

@@ -41,11 +41,7 @@ def advised(bundle: Bundle, table: FeatureTable) -> Bundle:
 
 
 def _on_change(bundle: Bundle, table: FeatureTable) -> list[tuple[dict[str, Any], float, float]]:
-    tolerance = LABEL_SHARE
-    if bundle.cloud.output.classes is None:
-        predicted = Predictor(bundle, table, np.arange(len(table)))(None)
-        tolerance = float(f"{DEVIATION_SHARE * np.nan_to_num(predicted.std()):.2g}")
-    choices: list[dict[str, Any]] = [{"tolerance": tolerance}]
+    choices: list[dict[str, Any]] = [{"tolerance": _usual_tolerance(bundle, table)}]
     if not bundle.pipeline.heartbeat_ticks:
         choices = [{"send": "on_change"} | keys for keys in ({}, *choices)]
     found: list[tuple[dict[str, Any], float, float]] = []
@@ -60,6 +56,19 @@ def _on_change(bundle: Bundle, table: FeatureTable) -> list[tuple[dict[str, Any]
         if not found or sent["wire"] < _WORTH_TELLING * found[0][1]:
             found.append((keys, sent["wire"], sent["megabytes_a_month"]))
     return found
+
+
+def _usual_tolerance(bundle: Bundle, table: FeatureTable) -> float | dict[str, float]:
+    outputs = bundle.cloud.output.each
+    if all(it.classes for it in outputs):
+        return LABEL_SHARE
+    predicted = np.atleast_2d(Predictor(bundle, table, np.arange(len(table)))(None))
+    deviations = DEVIATION_SHARE * np.nan_to_num(predicted.std(axis=1))
+    each = {
+        it.name: LABEL_SHARE if it.classes else float(f"{deviation:.2g}")
+        for it, deviation in zip(outputs, deviations, strict=True)
+    }
+    return each.get("", each)
 
 
 def _longer_frames(bundle: Bundle) -> tuple[dict[str, Any], float, float]:

@@ -14,14 +14,14 @@ from thinwire.recordings.recording import RecordingsLike, open_recording
 
 
 def tables_like(
-    bundle: Bundle, teacher: Bundle | None, recordings: Sequence[RecordingsLike]
+    bundle: Bundle, others: Sequence[Bundle], recordings: Sequence[RecordingsLike]
 ) -> list[FeatureTable]:
-    """Return for each recording the features that the bundle or its teacher takes.
+    """Return for each recording the features that the bundle or `others` take.
 
     They keep the bundle's normalisation, and its categories with any new ones after them.
     """
     pipeline = bundle.pipeline
-    features, owners = _features([bundle, teacher] if teacher else [bundle])
+    features, owners = _features([bundle, *others])
     needed = set(needed_channels(list(features.values())))
     channels = {name: part.channels for name, part in bundle.parts.items()}
     if any(it.categories is not None for own in channels.values() for it in own):

@@ -196,21 +196,21 @@ class BundleLog(Catalogue):
 class _Target(NamedTuple):
     """What a bundle predicts. Two that differ in it would overwrite each other's predictions."""
 
-    column: str | None
+    columns: tuple[str, ...]
     horizon_ns: int
     classes: frozenset[str]
 
     @classmethod
     def of(cls, bundle: Bundle) -> "_Target":
         pipeline, classes = bundle.pipeline, frozenset(map(str, bundle.cloud.output.classes or ()))
-        return cls(pipeline.recording.target, pipeline.features.horizon_ns, classes)
+        return cls(pipeline.recording.targets, pipeline.features.horizon_ns, classes)
 
     def require(self, bundle: Bundle) -> None:
         new = _Target.of(bundle)
+        fewer, more = sorted((set(self.columns), set(new.columns)), key=len)
+        # A rollout may add targets, and its rollback takes them away again.
         if new.horizon_ns == self.horizon_ns and (
-            new.column == self.column
-            if new.column and self.column
-            else new.classes == self.classes or new.classes & self.classes
+            fewer <= more if fewer else new.classes == self.classes or new.classes & self.classes
         ):
             return
         raise UserError(
@@ -222,7 +222,7 @@ class _Target(NamedTuple):
     def __str__(self) -> str:
         kind = f"one of {', '.join(sorted(self.classes)[:5])}" if self.classes else "a number"
         ahead = f" {format_duration(self.horizon_ns)} ahead" if self.horizon_ns else ""
-        return (f'"{self.column}"' if self.column else kind) + ahead
+        return (", ".join(f'"{it}"' for it in self.columns) or kind) + ahead
 
 
 @contextmanager

@@ -1,12 +1,13 @@
 """How far the cloud's live predictions turn out to be from the final ones that revise them."""
 
+import re
 from typing import Any
 
 import numpy as np
 
 from thinwire.flows.cloud_steps.predict import Predictions
 from thinwire.operators.blocks import Evidence
-from thinwire.operators.models.live_error import LiveError
+from thinwire.operators.models.live_error import LiveErrors
 from thinwire.runtime.counters import Counters
 from thinwire.transport.kafka.records import DeadLetter
 
@@ -19,19 +20,20 @@ class LiveWatch:
     """Keeps each tick's first prediction until its final one comes. It saves nothing.
 
     Ticks that lacked a device, or were final at once, say nothing of the tolerance, and are left
-    out. `live_error` is that of the bundle that was heard of last.
+    out. `live_error` is that of the bundle that was heard of last. Each of several targets has
+    levels of its own, which end in its name.
     """
 
     def __init__(self, counters: Counters) -> None:
         self._counters = counters
-        self._errors: dict[str, LiveError] = {}
-        self._site_errors: dict[str, tuple[str, LiveError]] = {}
+        self._errors: dict[str, LiveErrors] = {}
+        self._site_errors: dict[str, tuple[str, LiveErrors]] = {}
         self._firsts: dict[str, dict[tuple[str, int], Any]] = {}
 
     def error_at(self, site: str) -> float | None:
-        """Return one site's live error to two digits, so that it is seldom news."""
+        """Return the first target's live error at a site, to two digits, so it is seldom news."""
         found = self._site_errors.get(site)
-        return None if found is None else float(f"{found[1].error:.2g}")
+        return None if found is None else float(f"{found[1].each[0].error:.2g}")
 
     def __call__(self, _step: str, made: Predictions | DeadLetter) -> None:
         if not isinstance(made, Predictions) or not made.bundle.pipeline.heartbeat_ticks:
@@ -39,7 +41,7 @@ class LiveWatch:
         bundle, pairs, end = made.bundle, [], 0
         kept = _HEARTBEATS_KEPT * bundle.pipeline.period_ticks
         keys = [(bundle.id, time_ns) for time_ns in made.times_ns.tolist()]
-        answers = made.outcome.prediction.tolist()
+        answers = made.outcome.prediction.T.tolist()
         for site, known, count in zip(
             made.sites, made.evidence, made.lengths.tolist(), strict=True
         ):
@@ -51,8 +53,8 @@ class LiveWatch:
                 found = ((firsts.pop(keys[row], None), answers[row]) for row in rows)
                 if own := [pair for pair in found if pair[0] is not None]:
                     if self._site_errors.get(site, (None,))[0] != bundle.id:
-                        self._site_errors[site] = bundle.id, LiveError(bundle.cloud.output)
-                    self._site_errors[site][1].add(*np.array(own).T)
+                        self._site_errors[site] = bundle.id, LiveErrors(bundle.cloud.output)
+                    self._site_errors[site][1].add(*np.moveaxis(np.array(own), 0, -1))
                     pairs += own
                 continue
             for row in rows:
@@ -60,9 +62,11 @@ class LiveWatch:
             while len(firsts) > kept:
                 del firsts[next(iter(firsts))]
         if pairs:
-            error = self._errors.setdefault(bundle.id, LiveError(bundle.cloud.output))
-            error.add(*np.array(pairs).T)
+            errors = self._errors.setdefault(bundle.id, LiveErrors(bundle.cloud.output))
+            errors.add(*np.moveaxis(np.array(pairs), 0, -1))
             self._counters.counts["live_revised"] += len(pairs)
-            self._counters.levels["live_error"] = error.error or 0.0
-            if recall := error.recall:
-                self._counters.levels["least_live_recall"] = min(recall.values())
+            for output, error in zip(bundle.cloud.output.each, errors.each, strict=True):
+                name = output.name and re.sub(r"(?a)\W", "_", f"_{output.name}")
+                self._counters.levels[f"live_error{name}"] = error.error or 0.0
+                if recall := error.recall:
+                    self._counters.levels[f"least_live_recall{name}"] = min(recall.values())

@@ -151,7 +151,6 @@ def empty_table(bundle: Bundle) -> pl.DataFrame:
 def to_table(predictions: Predictions) -> pl.DataFrame:
     """Return the rows that users see. `time` is in nanoseconds."""
     bundle, outcome = predictions.bundle, predictions.outcome
-    output = bundle.cloud.output
     stretch = np.repeat(np.arange(len(predictions.lengths)), predictions.lengths)
     kinds = {evidence: index for index, evidence in enumerate(dict.fromkeys(predictions.evidence))}
     accounts = pl.DataFrame(
@@ -162,14 +161,16 @@ def to_table(predictions: Predictions) -> pl.DataFrame:
     columns = {
         "site": pl.Series(predictions.sites).gather(stretch),
         "time": predictions.times_ns,
-        "prediction": outcome.prediction
-        if output.classes is None
-        else pl.Series(output.classes).gather(outcome.prediction),
     }
-    if outcome.figures is not None:
-        # A node's own answer travels without its figures.
-        for name, figures in zip(output.figure_names, outcome.figures, strict=True):
-            columns[name] = pl.Series(figures, nan_to_null=outcome.places is not None)
+    for output, own in zip(bundle.cloud.output.each, outcome.each, strict=True):
+        classes, answers = output.classes, own.prediction
+        columns[output.column()] = (
+            answers if classes is None else pl.Series(classes).gather(answers)
+        )
+        if own.figures is not None:
+            # A node's own answer travels without its figures.
+            for name, figures in zip(output.figure_names, own.figures, strict=True):
+                columns[name] = pl.Series(figures, nan_to_null=outcome.places is not None)
     kind = np.array([kinds[evidence] for evidence in predictions.evidence])
     revisions = pl.Series("revision", predictions.revisions[stretch])
     named = pl.Series("bundle", [bundle.id]).new_from_index(0, len(stretch))

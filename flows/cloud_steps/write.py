@@ -3,6 +3,7 @@
 import csv
 import logging
 import os
+import re
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -29,6 +30,7 @@ from thinwire.transport.topics import Topics
 MAX_UNSENT_MESSAGES = 100_000
 _TAIL_BYTES = 1 << 20
 _CSV_START, _JSON_START = b"site,time,prediction,", b'{"site":'
+_SEVERAL_TARGETS = re.compile(rb"site,time,.*,revision,bundle,made_at,")
 
 log = logging.getLogger(__name__)
 
@@ -149,7 +151,8 @@ class GrowingFile:
             raise UserError(f"{path}: {error.strerror}.") from error
         self._file.seek(0)
         first = _CSV_START if self._suffix == ".csv" else _JSON_START
-        if not first.startswith(self._file.read(len(first))):
+        line = self._file.readline(_TAIL_BYTES)
+        if not first.startswith(line[: len(first)]) and not _SEVERAL_TARGETS.match(line):
             self._file.close()
             raise UserError(f"{path} exists and holds no predictions. Give them another name.")
         self._file.seek(0, os.SEEK_END)
@@ -186,6 +189,9 @@ class GrowingFile:
             # A later bundle may have other classes, but a CSV file keeps its first header.
             self._file.seek(0)
             if header := next(csv.reader([self._file.readline().decode()])):
+                for output in predictions.bundle.cloud.output.each:
+                    if output.column() not in header:
+                        raise OSError(f'its header has no column "{output.column()}"')
                 blank = pl.repeat(None, table.height, dtype=pl.String, eager=True)
                 table = pl.DataFrame({it: table.get_column(it, default=blank) for it in header})
             self._file.seek(0, os.SEEK_END)

@@ -13,6 +13,7 @@ import orjson
 from thinwire.bundle.bundle import Bundle
 from thinwire.operators.blocks import Bools, Floats, Ints
 from thinwire.operators.join.revisions import revision
+from thinwire.operators.models.output import Label
 
 _MOST_KEPT_BYTES = 128 << 20
 _MOST_KEPT = 1 << 18
@@ -37,14 +38,16 @@ class PredictionReader:
     """Turns the records of one bundle's predictions into arrays."""
 
     def __init__(self, bundle: Bundle) -> None:
-        output = bundle.cloud.output
         self._pipeline = bundle.pipeline
-        self._classes = output.classes and {it: i for i, it in enumerate(output.classes)}
-        self._shares = len(output.figure_names)
+        self._columns: dict[str, dict[Label, int]] = {}
+        """The fields of an answer. Those that hold a label have the index of each class."""
+        for output in bundle.cloud.output.each:
+            self._columns[output.column()] = {it: i for i, it in enumerate(output.classes or ())}
+            self._columns |= {name: {} for name in output.figure_names}
         self._ticks: dict[bytes, int] = {}
         self._known: dict[bytes, int] = {}
         self._known_bytes = 0
-        self._table = np.empty((1024, 3 + self._shares))
+        self._table = np.empty((1024, 2 + len(self._columns)))
         self.unreadable = 0
         """How many records were not predictions of their key's site."""
 
@@ -92,14 +95,12 @@ class PredictionReader:
             self._table = np.concatenate([self._table, self._table])
         try:
             row = orjson.loads(b"{" + answer[2:].rstrip(b",]"))
-            prediction = row["prediction"]
             self._table[kind] = [
                 bool(row["missing"] or row["assumed"]),
                 row["revision"] < _BEST_REVISION,
-                self._classes[prediction] if self._classes else prediction,
-                *list(row.values())[1 : 1 + self._shares],
+                *(index[row[it]] if index else row[it] for it, index in self._columns.items()),
             ]
         except (ValueError, KeyError, TypeError):
             # It passes for complete, and equals no answer.
-            self._table[kind] = [0, 0, *[-np.inf] * (1 + self._shares)]
+            self._table[kind] = [0, 0, *[-np.inf] * len(self._columns)]
         return kind

@@ -138,9 +138,9 @@ class Tape:
 
 
 def rows_of(outcome: Outcome) -> Floats:
-    """Return a row for each tick: the number or the class's index, then any figures."""
-    shares = [] if outcome.figures is None else [outcome.figures.T]
-    return np.ascontiguousarray(np.column_stack([outcome.prediction, *shares]), np.float64)
+    """Return a row for each tick: each target's number or class index, then any figures."""
+    columns = [it for own in outcome.each for it in (own.prediction, own.figures) if it is not None]
+    return np.ascontiguousarray(np.vstack(columns).T, np.float64)
 
 
 def _body_of(frame: bytes) -> Body:

@@ -12,7 +12,7 @@ import numpy as np
 from thinwire.bundle.bundle import Bundle
 from thinwire.edge.nodes.node_set import Frames
 from thinwire.operators.blocks import Evidence, Ints, Partials, Run
-from thinwire.operators.models.live_error import LiveError
+from thinwire.operators.models.live_error import LiveErrors
 from thinwire.transport.notices import is_notice
 
 _TICKS_AT_ONCE = 16_384
@@ -33,7 +33,7 @@ class LiveView:
 
     def __init__(self, bundle: Bundle) -> None:
         self._bundle = bundle
-        self._error = LiveError(bundle.cloud.output)
+        self._error = LiveErrors(bundle.cloud.output)
         self._sites: dict[str, list[_Input]] = {}
         self._compared_to: dict[str, int] = {}
         self._waiting_ticks = 0

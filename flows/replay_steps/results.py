@@ -1,45 +1,41 @@
 """The final revision of each tick of a replay, in order and scored, in bounded memory."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any, Self
 
-import numpy as np
 import polars as pl
 
 from thinwire.bundle.bundle import Bundle
-from thinwire.flows.cloud_steps.predict import ROWS_A_TABLE, Predictions, empty_table, to_table
-from thinwire.operators.blocks import Floats, Ints, Readings
+from thinwire.flows.cloud_steps.predict import Predictions, empty_table, to_table
+from thinwire.flows.replay_steps.scoring import TargetScore
+from thinwire.operators.blocks import Readings
 from thinwire.operators.errors import UserError
 from thinwire.operators.features.channels import Channel
-from thinwire.operators.features.targets import Targets
-from thinwire.operators.features.ticks import to_ticks
-from thinwire.operators.models.output import Scorer
-from thinwire.recordings.ordering.spool import Spool, count_before, site_order
-
-_ANSWER = "\0answer"
+from thinwire.operators.models.output import by_target
+from thinwire.recordings.ordering.spool import Spool
 
 
 class ReplayResults:
-    """Gathers predictions and targets in any order."""
+    """Gathers predictions, and those of the `targets` that a recording has, in any order."""
 
-    def __init__(self, bundle: Bundle, target: Channel | None = None) -> None:
+    def __init__(self, bundle: Bundle, targets: Sequence[Channel] = ()) -> None:
         self._bundle = bundle
-        self._target = target
-        self._scorer = Scorer(bundle.cloud.output)
         self.times_ns: range | None = None
         """If set, the only times to keep."""
         self._rows = self._incomplete = self._lacking = 0
         self._missing: Counter[str] = Counter()
         self._missing_channels: Counter[str] = Counter()
-        self._noted: list[tuple[str, Ints, Floats]] = []
-        """Targets that wait to share a table, which is costly to make."""
-        self._noted_rows = 0
         self._cleanup = ExitStack()
         self._predictions = self._cleanup.enter_context(Spool())
-        self._targets = self._cleanup.enter_context(Spool())
+        outputs, names = bundle.cloud.output.each, bundle.pipeline.recording.targets
+        self._answers = [f"\0answer {place}" for place in range(len(outputs))]
+        self._scores: dict[str, TargetScore] = {}
+        for target in targets:
+            place, spool = names.index(target.name), self._cleanup.enter_context(Spool())
+            score = TargetScore(bundle.pipeline, outputs[place], target, spool)
+            self._scores[self._answers[place]] = score
 
     def __enter__(self) -> Self:
         return self
@@ -48,65 +44,47 @@ class ReplayResults:
         self._cleanup.close()
 
     def add(self, predictions: Predictions) -> None:
-        answer = pl.Series(_ANSWER, predictions.outcome.prediction, pl.Float64)
-        table = to_table(predictions).hstack([answer])
-        if predictions.bundle.cloud.output.classes != self._bundle.cloud.output.classes:
+        if _kinds(predictions.bundle) != _kinds(self._bundle):
             raise UserError(
                 f"the frames include some of the bundle {predictions.bundle.id}, whose classes "
-                "differ from this one's. Choose a time range with --since and --until."
+                "or targets differ from this one's. Choose a time range with --since and --until."
             )
+        table = to_table(predictions)
         if predictions.bundle is not self._bundle:
             table = table.cast(empty_table(self._bundle).schema)
+        answers = zip(self._answers, predictions.outcome.each, strict=True)
+        table = table.hstack([pl.Series(name, it.prediction, pl.Float64) for name, it in answers])
         if times_ns := self.times_ns:
             table = table.filter(pl.col("time").is_between(times_ns[0], times_ns[-1]))
         self._predictions.add(table)
 
     def noting_targets(self, blocks: Iterable[Readings]) -> Iterator[Readings]:
-        """Pass blocks on, keeping the target, which is their last channel."""
-        if self._target is None:
-            yield from blocks
-            return
-        pipeline, site, targets = self._bundle.pipeline, "", None
-        spec = pipeline.features
-        for block in blocks:
-            if targets is None or block.site != site:
-                self._note(site, targets.flush() if targets else ())
-                site = block.site
-                targets = Targets(pipeline.step_ns, spec.hop_ticks, spec.horizon_ns, self._target)
-            gone = None if block.gone is None else block.gone[-1:]
-            own = replace(block, channels=block.channels[-1:], values=block.values[-1:], gone=gone)
-            self._note(site, targets.push(own, to_ticks(int(own.times_ns[-1]), pipeline.step_ns)))
-            yield block
-        self._note(site, targets.flush() if targets else ())
+        """Pass blocks on, keeping the targets, which are their last channels."""
+        for place, score in enumerate(self._scores.values(), -len(self._scores)):
+            blocks = score.noting(blocks, place)
+        return iter(blocks)
 
     def tables(self) -> Iterator[pl.DataFrame]:
         """Yield the final predictions in site and time order: one table or more."""
         yield empty_table(self._bundle)
-        self._spool_noted()
-        targets, waiting = self._targets.sorted(), None
         for table in self._predictions.sorted():
             table = _highest_revisions(table)
             self._rows += table.height
             self._incomplete += _count(table["missing"], self._missing)
             self._lacking += _count(table["missing_channels"], self._missing_channels)
-            # Both come in one order, so the targets are read only as far as the predictions.
-            while (waiting is None or _last_key(waiting) < _last_key(table)) and (
-                (more := next(targets, None)) is not None
-            ):
-                waiting = more if waiting is None else pl.concat([waiting, more])
-                waiting = _from_on(waiting, table)
-            if waiting is not None and self._target is not None:
-                pairs = table.select("site", "time", _ANSWER).join(waiting, on=["site", "time"])
-                answers, truth = pairs[_ANSWER].to_numpy(), pairs["target"].to_numpy()
-                self._scorer.add(answers, truth, self._target.categories)
-            yield table.drop(_ANSWER)
+            for answer, score in self._scores.items():
+                score.add(table, answer)
+            yield table.drop(self._answers)
 
     def summary(self) -> dict[str, Any]:
         """Return the counts and the score, once `tables` has been read."""
         rows = max(self._rows, 1)
+        scores = [
+            {"score": it and it.scorer.result()} for it in map(self._scores.get, self._answers)
+        ]
         return {
             "predictions": self._rows,
-            "score": self._scorer.result() if self._target else None,
+            **by_target(self._bundle.cloud.output, scores),
             "missing_share": self._incomplete / rows,
             "missing_share_by_device": {
                 it: self._missing[it] / rows for it in self._bundle.devices
@@ -117,25 +95,9 @@ class ReplayResults:
             },
         }
 
-    def _note(self, site: str, pairs: Iterable[tuple[Ints, Floats]]) -> None:
-        for ticks, values in pairs:
-            self._noted.append((site, ticks, values))
-            self._noted_rows += max(len(ticks), 1)
-            if self._noted_rows >= ROWS_A_TABLE:
-                self._spool_noted()
 
-    def _spool_noted(self) -> None:
-        if not self._noted:
-            return
-        pipeline = self._bundle.pipeline
-        sites, ticks, values = zip(*self._noted, strict=True)
-        self._noted, self._noted_rows = [], 0
-        columns = {
-            "site": pl.Series(sites).gather(np.arange(len(sites)).repeat(list(map(len, ticks)))),
-            "time": np.concatenate(ticks) * pipeline.hop_ns + pipeline.features.horizon_ns,
-            "target": np.concatenate(values),
-        }
-        self._targets.add(pl.DataFrame(columns))
+def _kinds(bundle: Bundle) -> list[tuple[str, Any]]:
+    return [(it.name, it.classes) for it in bundle.cloud.output.each]
 
 
 def _count(lists: pl.Series, by_name: Counter[str]) -> int:
@@ -151,12 +113,3 @@ def _highest_revisions(table: pl.DataFrame) -> pl.DataFrame:
         return table
     best = table.filter(pl.col("revision") == pl.col("revision").max().over(site, time))
     return best.unique(["site", "time"], keep="last", maintain_order=True)
-
-
-def _last_key(table: pl.DataFrame) -> tuple[Any, int]:
-    return site_order(table["site"][-1]), table["time"][-1]
-
-
-def _from_on(rows: pl.DataFrame, table: pl.DataFrame) -> pl.DataFrame:
-    """Drop the rows that sort before all of `table`, but never the last."""
-    return rows[min(count_before(rows, table["site"][0], table["time"][0]), rows.height - 1) :]

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from thinwire.operators.blocks import Bools, Floats, Ints, Partials
+from thinwire.operators.models.interfaces import floats_of
 
 LIMIT = 255
 USUAL, MISSING, FAR = 0, 1, 2
@@ -30,14 +31,17 @@ class Trigger:
     positions: tuple[NDArray[np.unsignedinteger[Any]], ...] = ()
     """For each column of codes, the position of each code."""
     slopes: Floats | None = None
-    """For each column of floats, what turns a value into its position."""
+    """For each column of floats, what turns a value into its position. Floats follow any codes."""
 
     def place(self, partials: Partials) -> NDArray[Any]:
         """Turn (width, ticks) partials into (ticks, width) positions."""
-        if self.slopes is not None:
-            return np.multiply(partials.T, self.slopes, order="C")
+        if self.slopes is not None and not self.positions:
+            return np.multiply(floats_of(partials).T, self.slopes, order="C")
         table, firsts = self._table
-        return table.take(np.add(partials.T, firsts, order="C"))
+        placed = table.take(np.add(partials[: len(firsts)].T, firsts, order="C"))
+        if self.slopes is None:
+            return placed
+        return np.hstack([placed, floats_of(partials[len(firsts) :]).T * self.slopes])
 
     def marks(self, features: Floats) -> NDArray[np.uint8]:
         """Say of each value whether it is `USUAL`, `MISSING` or `FAR`.

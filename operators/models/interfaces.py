@@ -9,6 +9,7 @@ Implementations are frozen dataclasses of arrays and plain values, which is how 
 them.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, Protocol
@@ -17,6 +18,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from thinwire.operators.blocks import Floats, Ints, Partials
+
+FLOAT_CODES = 1 << 32
+"""The alphabet of a column that holds the bits of a float32, among columns of codes."""
 
 
 class Encoder(Protocol):
@@ -58,6 +62,11 @@ def code_type(alphabets: Ints | None) -> np.dtype[Any]:
     return np.min_scalar_type(int(alphabets.max(initial=1)) - 1)
 
 
+def floats_of(partials: Partials) -> Partials:
+    """Return partials that are floats, or are their bits, as floats."""
+    return partials if partials.dtype.kind == "f" else partials.astype(np.uint32).view(np.float32)
+
+
 class Place(IntEnum):
     """Where a prediction was made."""
 
@@ -82,6 +91,21 @@ class Outcome:
     """Each tick's `Place`. None where the head made them all."""
     score: NDArray[np.floating[Any]] | None = None
     """From a detector, how strange each tick is."""
+    members: tuple["Outcome", ...] = ()
+    """With several targets, the outcome of each. `prediction` is then (targets, ticks)."""
+
+    @classmethod
+    def of(cls, each: Sequence["Outcome"]) -> "Outcome":
+        """Return the outcome of one target or several."""
+        if len(each) == 1:
+            return each[0]
+        prediction = np.array([it.prediction for it in each], np.float64)
+        return cls(prediction, None, each[0].places, members=tuple(each))
+
+    @property
+    def each(self) -> tuple["Outcome", ...]:
+        """The outcome of each target."""
+        return self.members or (self,)
 
     @property
     def figures(self) -> NDArray[np.floating[Any]] | None:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from thinwire.operators.blocks import Floats, Ints
-from thinwire.operators.models.output import Output
+from thinwire.operators.models.output import Output, by_target
 
 
 def differences(output: Output, live: NDArray[Any], final: NDArray[Any]) -> Floats:
@@ -36,6 +36,7 @@ class LiveError:
         self.ticks += len(final)
         self.total += float(differences(self._output, live, final).sum())
         if classes := len(self._final):
+            live, final = live.astype(np.intp), final.astype(np.intp)
             self._final += np.bincount(final, minlength=classes)
             self._recalled += np.bincount(final[live == final], minlength=classes)
 
@@ -52,3 +53,18 @@ class LiveError:
 
     def summary(self) -> dict[str, Any]:
         return {"live_error": self.error, "live_recall": self.recall}
+
+
+class LiveErrors:
+    """A `LiveError` for each target."""
+
+    def __init__(self, output: Output) -> None:
+        self._output = output
+        self.each = [LiveError(it) for it in output.each]
+
+    def add(self, live: NDArray[Any], final: NDArray[Any]) -> None:
+        for error, *own in zip(self.each, np.atleast_2d(live), np.atleast_2d(final), strict=True):
+            error.add(*own)
+
+    def summary(self) -> dict[str, Any]:
+        return by_target(self._output, [it.summary() for it in self.each])

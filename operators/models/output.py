@@ -40,11 +40,26 @@ class Output:
     by_probability: bool = False
     """Choose the class by probability, which rounding can tie where the scores differ."""
     detects: bool = False
+    name: str = ""
+    """The target's, if it is one of several."""
 
     @classmethod
     def detector(cls, threshold: float, link: Link = "identity", scale: float = 1.0) -> "Output":
         """Return the output of an outlier detector. `threshold` is in the units of its `score`."""
         return cls((False, True), link, scale, threshold, detects=True)
+
+    @property
+    def each(self) -> tuple["Output", ...]:
+        """The output of each target."""
+        return (self,)
+
+    def parted(self, scores: Scores) -> list[Scores]:
+        """Return each target's raw scores."""
+        return [scores]
+
+    def column(self, kind: str = "prediction") -> str:
+        """Return the name of one of the target's columns."""
+        return f"{self.name}_{kind}" if self.name else kind
 
     @property
     def has_probabilities(self) -> bool:
@@ -55,8 +70,8 @@ class Output:
     def figure_names(self) -> list[str]:
         """The columns that follow `prediction`, one for each row of `Outcome.figures`."""
         if self.detects:
-            return ["score"]
-        return [f"p_{label}" for label in self.classes or () if self.has_probabilities]
+            return [self.column("score")]
+        return [self.column(f"p_{it}") for it in self.classes or () if self.has_probabilities]
 
     def outcome(self, scores: Scores) -> Outcome:
         """Turn (outputs, ticks) scores into predictions. A tick's result depends on it alone."""
@@ -79,6 +94,20 @@ class Output:
     def labels(self, prediction: NDArray[Any]) -> NDArray[Any]:
         """Return an outcome's predictions as the model's own labels or numbers."""
         return prediction if self.classes is None else np.array(self.classes)[prediction]
+
+
+def by_target(output: Output, facts: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Return facts about each target as reports hold them: several go under `targets`."""
+    if len(facts) == 1:
+        return facts[0]
+    return {"targets": {it.name: own for it, own in zip(output.each, facts, strict=True)}}
+
+
+def add_facts(report: dict[str, Any], facts: dict[str, Any]) -> None:
+    """Add to a report, keeping what else it says of each target."""
+    for name, own in facts.get("targets", {}).items():
+        report.setdefault("targets", {}).setdefault(name, {}).update(own)
+    report.update({key: it for key, it in facts.items() if key != "targets"})
 
 
 def _through(link: Link, scores: Scores) -> Scores:

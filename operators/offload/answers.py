@@ -4,12 +4,13 @@ A tick's codes are its shortfall, its answer, where that was made, and then the 
 offloaded. Whatever does not apply holds a constant, which the range coder makes nearly free.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from thinwire.operators.blocks import Bools, Ints, Partials
 from thinwire.operators.frames.format import FrameFormat
@@ -39,10 +40,16 @@ class AnswerLayout:
     """The most evidence that earlier ticks can lack, for a head that looks back."""
     offloaded: Ints
     """The alphabets of the partial that can be offloaded. Empty if none can."""
+    members: tuple[tuple[int, int], ...] | None = None
+    """With several targets, the `classes` and `words` of each. `words` is then their sum."""
+
+    @cached_property
+    def each(self) -> tuple[tuple[int, int], ...]:
+        return self.members or ((self.classes, self.words),)
 
     @cached_property
     def alphabets(self) -> Ints:
-        answer = [self.classes or _WORD] * self.words
+        answer = [classes or _WORD for classes, words in self.each for _ in range(words)]
         own = [2 * self.most_shortfall + 1, *answer, len(Place)]
         return np.array([*own, *self.offloaded + 1], np.int64)
 
@@ -61,14 +68,25 @@ class AnswerLayout:
 
     def pack(self, outcome: Outcome, shortfalls: Ints | int = 0) -> Partials:
         """Return the codes of answers that the node made."""
-        answers = np.ascontiguousarray(outcome.prediction)
-        codes = self.silence.repeat(len(answers), axis=1)
-        if not self.classes:
-            answers = answers.astype(f"<f{4 * self.words}").view("<u4").reshape(-1, self.words).T
+        codes, first = self.silence.repeat(outcome.prediction.shape[-1], axis=1), 1
+        for (classes, words), own in zip(self.each, outcome.each, strict=True):
+            answers = np.ascontiguousarray(own.prediction)
+            if not classes:
+                answers = answers.astype(f"<f{4 * words}").view("<u4").reshape(-1, words).T
+            codes[first : (first := first + words)] = answers
         codes[0] = 2 * np.abs(shortfalls) - np.less(shortfalls, 0)
-        codes[1 : self.words + 1] = answers
         codes[self.words + 1] = Place.NODE if outcome.places is None else outcome.places
         return codes
+
+    def unpack(self, codes: Partials) -> Iterator[NDArray[Any]]:
+        """Yield each target's answers."""
+        first = 1
+        for classes, words in self.each:
+            own = codes[first : (first := first + words)]
+            if classes:
+                yield own[0].astype(np.intp)
+            else:
+                yield np.array(own.T, "<u4", order="C").view(f"<f{4 * words}")[:, 0]
 
     def offload(self, codes: Partials, ticks: Bools, partials: Partials) -> None:
         """Put partials in the place of some ticks' answers."""
@@ -147,23 +165,24 @@ class AnswerHead:
     def predict(self, codes: Partials, ticks: Ints) -> Outcome:
         """Figures do not travel, so they are NaN for the node's own answers."""
         layout = self.answering.layout
-        words, places = codes[1 : layout.words + 1], codes[layout.words + 1].astype(np.int64)
-        if layout.classes:
-            answers = words[0].astype(np.intp)
-        else:
-            answers = np.array(words.T, "<u4", order="C").view(f"<f{4 * layout.words}")[:, 0]
-        figures = np.full((len(self.output.figure_names), len(places)), np.nan)
+        places, made = codes[layout.words + 1].astype(np.int64), None
         if (left := layout.is_offloaded(codes)).any():
             partials = codes[layout.words + 2 :, left].astype(self.silence.dtype)
             if not self.answering.exits:
                 partials = self.silence.repeat(left.sum(), axis=1)
-            outcome = self.model(partials, ticks[left])
-            answers[left] = outcome.prediction
-            if outcome.figures is not None:
-                figures[:, left] = outcome.figures
-        if self.output.detects:
-            return Outcome(answers, None, places, figures[0])
-        return Outcome(answers, figures if len(figures) else None, places)
+            made = self.model(partials, ticks[left]).each
+        each: list[Outcome] = []
+        for output, answers in zip(self.output.each, layout.unpack(codes), strict=True):
+            figures = np.full((len(output.figure_names), len(places)), np.nan)
+            if made:
+                answers[left] = (own := made[len(each)]).prediction
+                if own.figures is not None:
+                    figures[:, left] = own.figures
+            if output.detects:
+                each.append(Outcome(answers, None, places, figures[0]))
+            else:
+                each.append(Outcome(answers, figures if len(figures) else None, places))
+        return Outcome.of(each)
 
 
 class AnswerFormat(FrameFormat):

@@ -70,8 +70,7 @@ class TableLayout:
         self._from_name = self._match_file_name()
         self.others = others = [name for name in table.schema if name not in self._key_columns]
         self._values = [table.column(spec.value, "value")] if spec.value else others
-        target = table.names.find(spec.target) if spec.target else None
-        self._target = target if target in others else None
+        self._targets = [it for it in map(table.names.find, spec.targets) if it and it in others]
         self.schema = dict(table.schema)
         """After `survey`, a column of text that is all plain numbers counts as Float64."""
         self._counted = Counted()
@@ -92,12 +91,12 @@ class TableLayout:
         columns = {
             prefix + (origin.channel or column): column
             for column in self._values
-            if column != self._target
+            if column not in self._targets
         }
-        if self._target is None:
+        if not self._targets:
             return columns
         # A label belongs to the site, whichever device's file it stands in.
-        columns[self._target] = self._target
+        columns |= {target: target for target in self._targets}
         return columns if self.has_origins else {name: name for name in self._values}
 
     def decimal(self, column: str, channel: str) -> str | None:
@@ -133,7 +132,7 @@ class TableLayout:
         if not self.table.is_text:
             yield from (chunk.keys for chunk in self._parsed((), (), counted, counts))
             return
-        columns = list(dict.fromkeys([*self._values, *filter(None, [self._target])]))
+        columns = list(dict.fromkeys([*self._values, *self._targets]))
         self._kept, self._numbers = set(columns), self._find_numbers()
         throughout = set(self._numbers)
         for keys, cells in self._parsed(columns, self._numbers, counted, counts):

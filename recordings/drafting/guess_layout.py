@@ -94,7 +94,7 @@ def _guess_columns(tables: Sequence[Table], spec: RecordingSpec) -> dict[str, Gu
     if not spec.time and not spec.rate and len(times := set(map(find_time_columns, tables))) == 1:
         columns = times.pop()
         guesses["time"] = Guess(columns[0] if len(columns) == 1 else columns, "These hold times.")
-    stated = (spec.target, spec.site, spec.channel, spec.value, *spec.device, *spec.time)
+    stated = (*spec.targets, spec.site, spec.channel, spec.value, *spec.device, *spec.time)
     taken = {tables[0].names.find(name) for name in stated if name}
     free = [
         name
@@ -158,11 +158,12 @@ def _file_pattern(tables: Sequence[Table]) -> str | None:
 
 
 def _is_disputed(recording: Recording, spec: RecordingSpec) -> bool:
-    target = recording.find(spec.target or "")
-    if target is None or not recording.devices:
+    targets = list(filter(None, map(recording.find, spec.targets)))
+    if not targets or not recording.devices:
         return False
     try:
-        for _ in recording.blocks([Channel(target, recording.categories(target))], repeats=True):
+        channels = [Channel(target, recording.categories(target)) for target in targets]
+        for _ in recording.blocks(channels, repeats=True):
             pass
     except DisputedChannel:
         return True

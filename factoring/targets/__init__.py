@@ -1,0 +1,1 @@
+"""Several targets on one set of frames: a model for each, and the union of what they send."""
