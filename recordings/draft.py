@@ -22,6 +22,7 @@ from thinwire.recordings.drafting.guess_layout import Guess, guess_layout
 from thinwire.recordings.recording import Recording, RecordingsLike
 
 _ON_A_GRID = "Readings come at no fixed rate, but always on a grid of this size."
+_ON_CHANGE = "A device stays quiet while its codes stay the same. Final predictions are exact."
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +67,9 @@ def draft_pipeline(
         "step": top["step"],
         "max_delay": _guess_max_delay(step_ns),
     } | top
+    # With one tick a frame, transport is most of the cost. Other keys may rule this one out.
+    if 2 * step_ns > SECOND_NS and not given.keys() & {"send", "max_delay", "offload"}:
+        top["send"] = Guess("on_change", _ON_CHANGE)
     # Channels that always report together leave each other no gaps to fill.
     whole = top["step"].reason == _ON_A_GRID and {it.readings for it in timed.values()} == {
         recording.rows

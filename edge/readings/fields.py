@@ -15,7 +15,7 @@ from thinwire.edge.readings.times import MessageTimes
 from thinwire.edge.readings.values import FieldReader
 from thinwire.operators.features.channels import Channel
 from thinwire.recordings.rules.times import USUAL_NAMES, epoch_ns
-from thinwire.recordings.rules.values import as_text
+from thinwire.recordings.rules.values import as_text, fold_name, trimmed
 
 ON_ARRIVAL = ("arrival",)
 _NAMES_KEPT = 50_000
@@ -36,10 +36,6 @@ class FieldRoles(NamedTuple):
     time: list[str]
     stamps: MessageTimes
     site: str | None
-
-
-def _fold(name: str) -> str:
-    return name.strip().casefold()
 
 
 class Route:
@@ -81,7 +77,7 @@ class Route:
         self._known = self._named | self._ruled
         self._folded: dict[str, list[str]] = {}
         for name in self._known:
-            self._folded.setdefault(_fold(name), []).append(name)
+            self._folded.setdefault(fold_name(name), []).append(name)
         self._layouts: dict[tuple[object, ...], FieldRoles] = {}
         self._names_kept = 0
 
@@ -114,19 +110,19 @@ class Route:
                 rank, name = match
                 found[name] = min(found.get(name, (rank, field)), (rank, field))
             else:
-                others[_fold(str(field))] = field
+                others[fold_name(str(field))] = field
         readers = [(field, r) for name, (_, field) in found.items() for r in self._known[name]]
         exact = {field: field for field in record.fields}
         stamp: list[str] = []
         stamps = self._times if record.kind == "item" else self._other_stamps
         if record.time is None and self._spec.time != ON_ARRIVAL:
-            stated = [exact.get(name) or others.get(_fold(name)) for name in self._spec.time]
+            stated = [exact.get(name) or others.get(fold_name(name)) for name in self._spec.time]
             usual = [others[name] for name in USUAL_NAMES if name in others]
             stamp = usual[:1]
             if all(stated):
                 stamp, stamps = [name for name in stated if name] or stamp, self._times
         stated_site = self._spec.site or "site"
-        site = exact.get(stated_site) or others.get(_fold(stated_site)) or others.get("site")
+        site = exact.get(stated_site) or others.get(fold_name(stated_site)) or others.get("site")
         spoken_for = {*stamp, site, *self._spec.targets, *(key for key, _ in self.sensor.where)}
         return FieldRoles(
             [(reader.channel, field) for field, reader in readers if reader.plain],
@@ -149,7 +145,7 @@ class Route:
                 if name in names:
                     return rank, name
         for rank, name in enumerate(spellings, len(spellings)):
-            if len(alike := self._folded.get(_fold(name), [])) == 1:
+            if len(alike := self._folded.get(fold_name(name), [])) == 1:
                 return rank, alike[0]
         return None
 
@@ -160,7 +156,7 @@ class Route:
             raw = record.tags.get(self._spec.site or "site", record.tags.get("site"))
         if raw is None:
             return None
-        return raw.strip() if type(raw) is str else as_text(raw).removesuffix(".0")
+        return trimmed(raw) if type(raw) is str else as_text(raw).removesuffix(".0")
 
     def time_ns(self, record: Record, layout: FieldRoles, message: Message) -> int | None:
         """Return a record's time, or None if it is the time of arrival."""

@@ -16,7 +16,7 @@ from thinwire.edge.readings.mapping import BARE_FIELD, SITE_LEVEL, Mapping, cove
 from thinwire.edge.readings.sources import MAX_MESSAGE_BYTES, Message, too_large
 from thinwire.operators.errors import BadData, UserError
 from thinwire.operators.features.channels import UNTIL_CHANGE, Channel
-from thinwire.recordings.rules.values import as_text
+from thinwire.recordings.rules.values import as_text, trimmed
 from thinwire.transport.topics import escape
 
 MAX_UNPLACED = 200
@@ -118,7 +118,7 @@ class Parser:
         if self._recording.channel in record.fields and not topic.routes:
             record = self._widen(record)
         if self._recording.device and all(it in record.labels for it in self._recording.device):
-            device = "_".join(as_text(record.labels[it]).strip() for it in self._recording.device)
+            device = "_".join(trimmed(as_text(record.labels[it])) for it in self._recording.device)
             record = record._replace(prefix=f"{device}.")
         claimed = topic.routes and [route for route in topic.routes if route.claims(record)]
         unplaced: list[str] | None = None

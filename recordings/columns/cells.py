@@ -73,7 +73,7 @@ class Profile:
             self.others += count * (not is_missing and word not in rules.SWITCHES)
             # Among other words, "none" is one more class.
             if not is_missing or (word == "none" and word not in missing):
-                self.texts.add(text.strip())
+                self.texts.add(rules.trimmed(text))
 
     def is_text(self, is_target: bool) -> bool:
         """Whether the column holds categories, rather than numbers with some junk among them."""
@@ -105,13 +105,10 @@ class CellReader:
         else:
             plain = _plain(cells := cells.cast(pl.String), self._reader.decimal)
         if markers := self._reader.markers:
-            marked = plain.is_in(pl.Series([*markers], dtype=plain.dtype).implode()).fill_null(
-                False
-            )
-            self.saw_gone |= marked.any()
-            plain = pl.Series(np.where(marked.to_numpy(), GONE, plain.to_numpy())).set(
-                plain.is_null(), None
-            )
+            numbers = plain.to_numpy()
+            marked = np.isin(numbers, np.array([*markers], numbers.dtype))
+            self.saw_gone |= bool(marked.any())
+            plain = pl.Series(np.where(marked, GONE, numbers)).set(plain.is_null(), None)
         if self._reader.unit != "" and len(bare := (plain.is_finite() & (plain != 0)).arg_true()):
             try:
                 self._reader.keep_unit("", cells[bare[0]])
@@ -129,9 +126,8 @@ class CellReader:
             try:
                 read.append(GONE if (value := self._reader.read(text)) is None else value)
             except BadData as error:
-                raise UserError(
-                    f"{self._where(rows.filter(cells == text)[0])}: {error}."
-                ) from error
+                row = rows.filter(cells == text)[0]
+                raise UserError(f"{self._where(row)}: {error}.") from error
         values = np.array([*read, np.nan], dtype=np.float64)
         self.saw_gone |= bool(find_gone(values).any())
         places = cells.cast(pl.Enum(texts)).to_physical().cast(pl.UInt32).fill_null(len(texts))

@@ -284,6 +284,6 @@ def _as_names(columns: pl.DataFrame) -> pl.Series:
         names = runs["value"]
         if names.dtype.is_float():
             names = names.fill_nan(None).cast(pl.String).str.strip_suffix(".0")
-        names = names.cast(pl.String).str.strip_chars().replace("", None)
+        names = names.cast(pl.String).str.strip_chars().str.normalize("NFC").replace("", None)
         parts.append(names.gather(np.arange(len(names), dtype=np.uint32).repeat(runs["len"])))
     return reduce(lambda before, after: before + "_" + after, parts)

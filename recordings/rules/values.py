@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
@@ -61,9 +62,19 @@ def shown_decimal(texts: Iterable[str]) -> str | None:
     return None if votes["."] == votes[","] else votes.most_common()[0][0]
 
 
+def trimmed(text: str) -> str:
+    """Trim a name, and join its letters to their accents, which macOS stores apart."""
+    return unicodedata.normalize("NFC", text.strip())
+
+
+def fold_name(name: str) -> str:
+    """Return what the spellings of one column or field have in common."""
+    return trimmed(name).casefold()
+
+
 def fold(text: str) -> str:
     """Return what stays of a category without its letter case and spacing."""
-    return "".join(text.split()).casefold()
+    return fold_name("".join(text.split()))
 
 
 class ValueReader:
@@ -78,7 +89,7 @@ class ValueReader:
         self._gone = {*GONE, *missing}
         self._codes: dict[str | float | None, float] = {}
         self._folded = {fold(text): float(code) for code, text in enumerate(categories or ())}
-        for spell in (plain_number, str.strip, str):
+        for spell in (plain_number, trimmed, str):
             self._codes |= {spell(text): float(code) for code, text in enumerate(categories or ())}
         self._codes.pop(None, None)
 
@@ -114,7 +125,7 @@ class ValueReader:
 
     def _code(self, text: str, word: str, unseen: int) -> float | None:
         number = plain_number(text)
-        for spelling in (text, text.strip(), number):
+        for spelling in (text, trimmed(text), number):
             if spelling in self._codes:
                 return self._codes[spelling]
         if number in self.markers:

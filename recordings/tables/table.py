@@ -12,6 +12,7 @@ from zlib import error as ZlibError
 import polars as pl
 
 from thinwire.operators.errors import UserError, suggest
+from thinwire.recordings.rules.values import fold_name
 
 ROW = "\0row"
 """The column of row numbers, as a spreadsheet would show them."""
@@ -31,11 +32,11 @@ class Names:
     def __init__(self, names: Iterable[str]) -> None:
         self._alike = defaultdict(list)
         for name in names:
-            self._alike[name.strip().casefold()].append(name)
+            self._alike[fold_name(name)].append(name)
 
     def find(self, name: str) -> str | None:
         """Return the known spelling of `name`."""
-        alike = self._alike.get(name.strip().casefold(), [])
+        alike = self._alike.get(fold_name(name), [])
         if name in alike:
             return name
         return alike[0] if len(alike) == 1 else None

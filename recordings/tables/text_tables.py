@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
@@ -31,6 +32,7 @@ _HEAD_BYTES = 1 << 18
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 """The first that fits counts. Left to choose, the library takes a degree sign for Chinese."""
 _TEXT = "Parquet, a workbook, or text in UTF-8, UTF-16, Windows-1252 or recording.encoding"
+_JSON_COMMENT = re.compile(r"^[ \t]*(?:#|//|```).*", re.MULTILINE)
 _WIDEST_FIRST = (pl.String(), pl.Float64(), pl.Int64())
 
 Opener: TypeAlias = Callable[[], IO[str]]
@@ -52,12 +54,16 @@ def open_text(path: Path, spec: RecordingSpec) -> Table:
         head = next(_whole_lines(path, opener, _HEAD_BYTES), "")
     if "\0" in head[:100]:
         raise UserError(f"{path}: expected {_TEXT}, got binary data. Save it as one of those.")
-    first = COMMENT.sub("", head).lstrip()
+    first = _JSON_COMMENT.sub("", head).lstrip()
     if re.match(r"\[\s*[\[{]", first):
         raise UserError(f"{path}: expected one JSON object a line, got an array.")
     if first.startswith("{"):
-        return JsonTable(path, _whole_lines(path, opener, CHUNK_BYTES // 4), spec)
-    return DelimitedTable(path, opener, spec)
+        table: Table = JsonTable(path, _whole_lines(path, opener, CHUNK_BYTES // 4), spec)
+    else:
+        table = DelimitedTable(path, opener, spec)
+    if encoding == "cp1252" and not spec.encoding:
+        table.remark('read as Windows-1252. Set recording.encoding to "cp1252", or to its own.')
+    return table
 
 
 def open_workbook(path: Path, spec: RecordingSpec) -> Table:
@@ -232,7 +238,7 @@ class JsonTable(Table):
         numbered = [
             (number, fields)
             for number, line in enumerate(lines, first)
-            if line.strip() and not line.lstrip().startswith(("#", "//"))
+            if line.strip() and not _JSON_COMMENT.match(line)
             for fields in self._rows(line)
         ]
         rows = [fields or {} for _, fields in numbered]
@@ -260,11 +266,14 @@ class JsonTable(Table):
             return [fields]
         spec, key = self._spec, self._keys.time_field(fields)
         labels = {it: fields[it] for it in (spec.site or "site", *spec.device) if it in fields}
-        rows = {fields[key]: fields} if key in fields else {}
+        rows = {(fields[key], 0): fields} if key in fields else {}
+        seen = Counter[tuple[Any, ...]]()
         for item in items:
             time = fields.get(key) if item.time is None else item.time
             named = {item.prefix + name: value for name, value in item.fields.items()}
-            rows.setdefault(time, labels | {key: time}).update(named)
+            # A name that comes twice for one time makes two rows, as it makes two live readings.
+            rows.setdefault((time, seen[time, *named]), labels | {key: time}).update(named)
+            seen[time, *named] += 1
         return list(rows.values())
 
 

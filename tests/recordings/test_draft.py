@@ -31,6 +31,21 @@ def test_a_wide_table_gives_time_site_step_and_devices():
     assert devices == {name: [f"{name}_vibration", f"{name}_current"] for name in "abc"}
 
 
+@pytest.mark.parametrize(
+    ("rate", "settings", "send"),
+    [
+        ("30s", {}, "on_change"),
+        ("25Hz", {}, None),
+        ("30s", {"send": "always"}, "always"),
+        ("30s", {"max_delay": "5min"}, None),
+        ("30s", {"offload": "learnt"}, None),
+    ],
+)
+def test_slow_sensors_send_on_change_unless_a_given_key_says_otherwise(rate, settings, send):
+    frame = simulate(sites=1, ticks=50).drop("time")
+    assert drafted(frame, settings={"rate": rate} | settings)[0].get("send") == send
+
+
 def test_counters_constants_and_the_target_restated_are_left_out_by_name():
     frame = simulate(sites=1, ticks=300, devices=1).with_columns(
         a_row=pl.int_range(pl.len()),

@@ -96,6 +96,31 @@ def test_comments_and_repeated_headers_are_skipped_in_every_text_format(tmp_path
         assert rows(opened(saved(tmp_path, text_of(*noted))), "level") == EXPECTED
 
 
+@pytest.mark.parametrize("comment", ["// exported", "  # exported", "```json"])
+def test_json_lines_may_begin_with_a_comment(tmp_path, comment):
+    objects = [json.dumps({"time": t, "level": x}) for t, x in zip(TIMES, LEVELS, strict=True)]
+    assert rows(opened(saved(tmp_path, text_of(comment, *objects)))) == EXPECTED
+
+
+def test_an_item_that_repeats_in_a_line_is_not_overwritten(tmp_path):
+    line = {"time": TIMES[0], "metrics": [{"name": "x", "value": it} for it in (1, 2)]}
+    assert [row[2] for row in rows(opened(saved(tmp_path, text_of(json.dumps(line)))))] == [1, 2]
+
+
+def test_accents_stored_apart_make_no_second_site_column_or_category():
+    names = ["K\u00f6ln", "Ko\u0308ln"]
+    frame = pl.DataFrame({"time": TIMES[:2], "site": names, names[1]: names})
+    found = rows(opened(frame, site="site"), names[0])
+    assert [(site, text) for site, _, text in found] == [(names[0], names[0])] * 2
+
+
+def test_a_guessed_code_page_is_remarked_on_until_it_is_stated(tmp_path):
+    (path := tmp_path / "log.csv").write_bytes(text_of("time,Größe", *LINES).encode("cp1252"))
+    for settings, remarks in ({}, 1), ({"encoding": "cp1252"}, 0):
+        guesses = draft_pipeline(path, settings=settings).guesses
+        assert sum("Windows-1252" in guess for guess in guesses) == remarks
+
+
 def test_a_cell_that_starts_with_a_hash_is_no_comment(tmp_path):
     path = saved(tmp_path, text_of("x,time", f"#N/A,{TIMES[0]}", f"2,{TIMES[1]}"))
     assert [row[2] for row in rows(opened(path))] == [None, 2]

@@ -137,7 +137,7 @@ def test_a_failed_write_is_counted_and_recording_goes_on(tmp_path, monkeypatch):
                 patch.setattr(os, "write", full if second == 1 else os.write)
                 recorder.advance((second + 1) * 10**9)
     assert seconds(tmp_path) == [0, 2]
-    assert (counters.by_cause(), counters.problems) == ({"not recorded": 1}, {})
+    assert counters.by_cause() == counters.lost == {"not recorded": 1}
 
 
 def test_the_files_give_way_when_the_disk_runs_short(tmp_path, monkeypatch):

@@ -26,7 +26,7 @@ from thinwire.operators.features.channels import Channel
 REFUSED, EMPTY, GONE = "refused", "empty", "gone"
 INSTANT = ns("2024-03-13 15:04:00")
 BERLIN = {"time_zone": "Europe/Berlin"}
-MODES = ("Heat pump", "IDLE", "Idle", "3")
+MODES = ("Heat pump", "IDLE", "Idle", "3", "K\u00fchl")
 
 NUMBERS = [
     (21.5, {}, 21.5),
@@ -54,7 +54,8 @@ NUMBERS = [
     ("NAN", {"missing": ["nan"]}, GONE),
     *((junk, {}, REFUSED) for junk in ("warm", "0x10", "1_0", "1.2.3", "12:30")),
 ]
-CATEGORIES = [("HEAT  PUMP", 0), ("IDLE", 1), (" Idle", 2), (3.0, 3), ("Boost", 4), ("na", EMPTY)]
+CATEGORIES = [("HEAT  PUMP", 0), ("IDLE", 1), (" Idle", 2), (3.0, 3), ("Boost", 5), ("na", EMPTY)]
+CATEGORIES += [("Ku\u0308hl", 4)]
 TIMES = [
     *((INSTANT // 1000**power, {}, INSTANT) for power in range(4)),
     (str(INSTANT // 10**6), {}, INSTANT),
