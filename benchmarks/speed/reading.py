@@ -75,7 +75,9 @@ def main() -> None:
                 figures.append(Figure(f"{name}: peak memory", peak, "MB"))
                 peaks.append(peak)
             growth = peaks[1] / peaks[0]
-            figures.append(Figure(f"{shape}: memory at ten times the rows", growth, "x", None, 1.25))
+            figures.append(
+                Figure(f"{shape}: memory at ten times the rows", growth, "x", None, 1.25)
+            )
     conclude(figures)
 
 

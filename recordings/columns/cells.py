@@ -105,10 +105,10 @@ class CellReader:
         else:
             plain = _plain(cells := cells.cast(pl.String), self._reader.decimal)
         if markers := self._reader.markers:
-            numbers = plain.to_numpy()
-            marked = np.isin(numbers, np.array([*markers], numbers.dtype))
+            listed = pl.Series([*markers], dtype=plain.dtype).implode()
+            marked = plain.is_in(listed).fill_null(False).to_numpy()
             self.saw_gone |= bool(marked.any())
-            plain = pl.Series(np.where(marked, GONE, numbers)).set(plain.is_null(), None)
+            plain = pl.Series(np.where(marked, GONE, plain.to_numpy())).set(plain.is_null(), None)
         if self._reader.unit != "" and len(bare := (plain.is_finite() & (plain != 0)).arg_true()):
             try:
                 self._reader.keep_unit("", cells[bare[0]])

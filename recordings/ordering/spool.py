@@ -10,9 +10,10 @@ from itertools import pairwise
 from typing import Self
 
 import polars as pl
-from polars.io.plugins import register_io_source
 
-PIECE_BYTES = 4 << 20
+MEMORY_BYTES = 24 << 20
+"""The most that is sorted at once."""
+RANGES = 24
 
 
 def site_order(site: str) -> tuple[tuple[str | tuple[int, str], ...], str]:
@@ -46,13 +47,13 @@ def count_before(rows: pl.DataFrame, site: str, time: int) -> int:
 class Spool:
     """Keeps frames in a nameless temporary file, which goes when the spool is closed or dropped."""
 
-    def __init__(self, piece_bytes: int = PIECE_BYTES) -> None:
-        self._piece_bytes = piece_bytes
+    def __init__(self, memory_bytes: int = MEMORY_BYTES, pieces: int = 6) -> None:
+        self._memory_bytes, self._piece_bytes = memory_bytes, memory_bytes // pieces
         self._file = tempfile.TemporaryFile(prefix="thinwire-")  # noqa: SIM115
         self.close = weakref.finalize(self, self._file.close)
         self._ends = [0]
         self._held: list[pl.DataFrame] = []
-        self._held_bytes = self._piece_rows = 0
+        self._held_bytes = 0
 
     def __enter__(self) -> Self:
         return self
@@ -68,7 +69,6 @@ class Spool:
             piece, self._held, self._held_bytes = pl.concat(self._held), [], 0
             piece.write_ipc_stream(self._file, compat_level=pl.CompatLevel.newest())
             self._ends.append(self._file.seek(0, os.SEEK_END))
-            self._piece_rows = max(self._piece_rows, piece.height)
         if frame.height:
             self._held.append(frame)
             # A text takes 16 bytes besides its letters, which the estimate leaves out.
@@ -91,43 +91,42 @@ class Spool:
         sites: set[str] = set()
         ordered, last = True, list[pl.DataFrame]()
         for keys in self.frames(["site", "time"]):
-            sites.update(keys["site"].rle().struct["value"].unique())
+            sites.update(keys["site"].unique())
             ordered, last = ordered and in_order(pl.concat([*last, keys])), [keys[-1:]]
-        names = pl.Series("site", sorted(sites, key=site_order), pl.String)
-        rank = pl.col("site").cast(pl.Enum(names)).to_physical()
-        if len(self._ends) == 1:
-            yield from (rows.sort(rank, "time", maintain_order=True) for rows in self.frames())
-            return
-        last = []
-        for piece in self.frames() if ordered else self._sort_on_disk(names, rank):
-            rows = pl.concat([*last, piece])
-            whole = count_before(rows, rows["site"][-1], rows["time"][-1])
-            last = [rows[whole:]]
-            if whole:
-                yield rows[:whole]
-        yield from last
+        rank = pl.col("site").cast(pl.Enum(sorted(sites, key=site_order))).to_physical()
+        if ordered:
+            yield from _in_whole_moments(self.frames())
+        elif self._ends[-1] <= self._memory_bytes:
+            yield pl.concat(self.frames()).sort(rank, "time", maintain_order=True)
+        else:
+            for part in self._parted(rank.cast(pl.Int128) * (1 << 64) + pl.col("time")):
+                with part:
+                    yield from part.sorted()
 
-    def _sort_on_disk(self, names: pl.Series, rank: pl.Expr) -> Iterator[pl.DataFrame]:
-        import duckdb  # It takes longer to import than most recordings take to read.
+    def _parted(self, key: pl.Expr) -> list["Spool"]:
+        """Deal the rows into even ranges of a key, since polars' own sort holds them all."""
+        samples = (
+            it.sample(64, with_replacement=True, seed=0) for it in self.frames(["site", "time"])
+        )
+        sample = pl.concat(samples).select(key).to_series().sort()
+        middles = [sample[len(sample) * at // RANGES] for at in range(1, RANGES)]
+        # A key that is a bound has a range to itself, so that any number of equal keys ends there.
+        bounds = pl.Series(sorted({*middles, *(it + 1 for it in middles)}), dtype=pl.Int128)
+        parts = [Spool(self._memory_bytes, RANGES) for _ in range(len(bounds) + 1)]
+        for rows in self.frames():
+            ranges = bounds.search_sorted(rows.select(key).to_series(), side="right")
+            for (index,), some in rows.group_by(ranges.alias("\0range")):
+                parts[index].add(some)
+        return parts
 
-        schema = next(self.frames()).schema
 
-        # The other columns go by number, so that no user's name stands in a query.
-        numbered = {it: f"c{at}" for at, it in enumerate(schema) if it not in ("site", "time")}
-
-        def keyed(*_: object) -> Iterator[pl.DataFrame]:
-            for number, rows in enumerate(self.frames()):
-                came = pl.int_range(pl.len()) + (number << 32)
-                yield rows.with_columns(rank).rename(numbered).with_columns(came=came)
-
-        source = register_io_source(keyed, schema=next(keyed()).schema).collect_batches()
-        limit = f"{48 + len(schema) // 3}MB"
-        with (
-            tempfile.TemporaryDirectory(prefix="thinwire-") as folder,
-            duckdb.connect(
-                config={"memory_limit": limit, "temp_directory": folder, "threads": 1}
-            ) as db,
-        ):
-            query = db.from_arrow(source).order("site, time, came").select("* EXCLUDE came")
-            for rows in pl.scan_arrow_c_stream(query).collect_batches(chunk_size=self._piece_rows):
-                yield pl.DataFrame(rows.with_columns(names[rows["site"]]).get_columns(), schema)
+def _in_whole_moments(pieces: Iterator[pl.DataFrame]) -> Iterator[pl.DataFrame]:
+    """Cut sorted pieces anew, so that the rows of one site and time stay together."""
+    last: list[pl.DataFrame] = []
+    for piece in pieces:
+        rows = pl.concat([*last, piece])
+        whole = count_before(rows, rows["site"][-1], rows["time"][-1])
+        last = [rows[whole:]]
+        if whole:
+            yield rows[:whole]
+    yield from last

@@ -42,7 +42,7 @@ def test_a_wide_table_gives_time_site_step_and_devices():
     ],
 )
 def test_slow_sensors_send_on_change_unless_a_given_key_says_otherwise(rate, settings, send):
-    frame = simulate(sites=1, ticks=50).drop("time")
+    frame = simulate(sites=1, ticks=50, devices=1).drop("time")
     assert drafted(frame, settings={"rate": rate} | settings)[0].get("send") == send
 
 

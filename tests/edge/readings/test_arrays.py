@@ -5,12 +5,14 @@ import math
 
 import pytest
 
+from tests.docs.pages import TOP, examples_of
 from thinwire.bundle.recording_spec import RecordingSpec
 from thinwire.edge.readings.mapping import load_mapping
 from thinwire.edge.readings.parser import Parser
 from thinwire.edge.readings.sources import Message
 from thinwire.operators.features.channels import Channel
 from thinwire.operators.features.live_order import Now
+from thinwire.recordings.rules.json_fields import ItemKeys
 
 S, MS, T = 10**9, 10**6, 1_750_000_000
 CHANNELS = [*map(Channel, ("temp", "rh", "hall_temp", "loft_temp")), Channel("mode", ("Idle",))]
@@ -124,3 +126,18 @@ def test_an_unseen_category_is_passed_on_and_counted(build):
 def test_telegrafs_lines_are_read_by_their_field_names(build):
     line = f"modbus,host=gw,name=plc,slave_id=1,type=holding_register temp=21.4,rh=48i {T * S}"
     assert build().parse(line) == [(None, T * S, {"temp": 21.4, "rh": 48})]
+    line = rf'opcua,host=gw,id=ns\=2;s\=Hall rh=48.5,Quality="StatusGood (0x0)" {T * S}'
+    assert build().parse(line) == [(None, T * S, {"rh": 48.5})]
+
+
+def test_the_manuals_examples_are_read_as_it_says(tmp_path):
+    page = TOP / "docs" / "live-readings.md"
+    (message,), (_, items, block) = (examples_of(page, it) for it in ("json", "toml"))
+    (path := tmp_path / "site.toml").write_text(items.text + block.text)
+    channels = [Channel("line_temp"), Channel("pump_x")]
+    mapping = load_mapping(path, channels)
+    assert mapping.items == ItemKeys()
+    parser = Parser(channels, RecordingSpec(), mapping)
+    assert parser.parse(message.text) == [(None, 1750150799500 * MS, {"line_temp": 21.4})]
+    samples = parser.parse(Message("pump/vibration", b'{"ts": 1750150800, "x": [0.1, 0.3, 0.2]}'))
+    assert [it.time_ns - 1750150800 * S for it in samples] == [-4 * MS, -2 * MS, 0]
