@@ -67,8 +67,8 @@ def draft_pipeline(
         "step": top["step"],
         "max_delay": _guess_max_delay(step_ns),
     } | top
-    # With one tick a frame, transport is most of the cost. Other keys may rule this one out.
-    if 2 * step_ns > SECOND_NS and not given.keys() & {"send", "max_delay", "offload"}:
+    # With one tick a frame, transport is most of the cost.
+    if 2 * step_ns > SECOND_NS and not given.keys() & {"send", "max_delay"}:
         top["send"] = Guess("on_change", _ON_CHANGE)
     # Channels that always report together leave each other no gaps to fill.
     whole = top["step"].reason == _ON_A_GRID and {it.readings for it in timed.values()} == {

@@ -38,11 +38,10 @@ def test_a_wide_table_gives_time_site_step_and_devices():
         ("25Hz", {}, None),
         ("30s", {"send": "always"}, "always"),
         ("30s", {"max_delay": "5min"}, None),
-        ("30s", {"offload": "learnt"}, None),
     ],
 )
 def test_slow_sensors_send_on_change_unless_a_given_key_says_otherwise(rate, settings, send):
-    frame = simulate(sites=1, ticks=50, devices=1).drop("time")
+    frame = simulate(sites=1, ticks=50).drop("time")
     assert drafted(frame, settings={"rate": rate} | settings)[0].get("send") == send
 
 
