@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from thinwire.cli import jobs
-from thinwire.cli.console import option, thinwire_command
+from thinwire.cli.console import PATH, option, thinwire_command
 
 
 @thinwire_command
@@ -16,6 +16,13 @@ from thinwire.cli.console import option, thinwire_command
 @jobs.site_options("Carry only this site.")
 @option("--shared", is_flag=True, help="Divide the frames with other bridges started so.")
 @option("--receipts-only", is_flag=True, help="Confirm what the broker's own bridge put in Kafka.")
+@option(
+    "--network",
+    type=click.Choice(["chirpstack", "things-stack"], case_sensitive=False),
+    help="The LoRaWAN server whose MQTT integration --mqtt is.",
+)
+@option("--euis", type=PATH, help="LoRaWAN: a CSV file with the columns eui, site and node.")
+@option("--downlinks", type=int, default=10, help="LoRaWAN: the most for one device in a day.")
 @option("--partitions", type=click.IntRange(1), default=8, help="For a new frames topic.")
 @jobs.metrics_option
 def command(bundle: Path, site: tuple[str, ...], sites: Path | None, **settings: Any) -> None:

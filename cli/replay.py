@@ -34,6 +34,8 @@ _DRIFT = {
 @option("--kafka", metavar="HOST:PORT", help="Kafka's brokers.")
 @option("--speed", type=float, help="A multiple of real time.  [default: as fast as it can]")
 @option("--link", type=PATH, metavar="TRACE", help="The link over which a learnt policy decides.")
+@option("--lorawan", metavar="SF7", help="Estimate airtime at this spreading factor, up to SF12.")
+@option("--region", default="EU868", help="For --lorawan. Also US915, AU915, AS923 or IN865.")
 @option("--from-kafka", is_flag=True, help="Recompute from the frames in Kafka, not a recording.")
 @option("--since", type=datetime.fromisoformat, metavar="TIME", help="ISO 8601, UTC by default.")
 @option("--until", type=datetime.fromisoformat, metavar="TIME", help="The first time left out.")
@@ -45,6 +47,8 @@ def command(
     kafka: str | None,
     speed: float | None,
     link: Path | None,
+    lorawan: str | None,
+    region: str,
     from_kafka: bool,
     since: datetime | None,
     until: datetime | None,
@@ -55,7 +59,7 @@ def command(
     if any(output.resolve() == path.resolve() for path in recordings):
         raise UserError(f"--output: {output} is a recording. Give the predictions another name.")
     if from_kafka or since or until or not recordings:
-        if recordings or link or kafka is None:
+        if recordings or link or lorawan or kafka is None:
             raise UserError(
                 "expected either recordings, or --from-kafka with --kafka (and --since, --until)."
             )
@@ -63,6 +67,7 @@ def command(
     else:
         with progress_bar("Replaying") as progress:
             through: dict[str, Any] = {"mqtt": mqtt, "kafka": kafka, "speed": speed, "link": link}
+            through |= {"lorawan": lorawan, "region": region}
             done = replay(bundle, recordings, output=output, progress=progress, **through)
     result(done.summary, _describe(done.summary, output))
 
@@ -117,6 +122,7 @@ def _describe(summary: dict[str, Any], output: Path) -> str:
             "* An estimate with MQTT, TCP/IP, receipts and keepalives; the month is one site's, "
             "with TLS.",
             *(_describe_offload(summary["offload"]) if "offload" in summary else ()),
+            *(_describe_lorawan(summary["lorawan"]) if "lorawan" in summary else ()),
         ]
     )
 
@@ -129,6 +135,32 @@ def _describe_target(summary: dict[str, Any]) -> list[str]:
         lines.append(f"live predictions would differ from these {differ}")
         lines += [f"live recall of each class: {', '.join(recall)}"] * bool(recall)
     return lines
+
+
+def _describe_lorawan(radio: dict[str, Any]) -> list[str]:
+    def row(node: str, it: dict[str, Any]) -> list[str]:
+        counts = [
+            f"{it[key]:,.1f}" for key in ("uplinks_a_day", "payload_bytes", "airtime_s_a_day")
+        ]
+        verdict = f"no: {', '.join(it['over'])}" if it["over"] else "yes"
+        return [node, *counts, f"{it['duty_cycle']:.3%}", f"{it['downlinks_a_day']:.0f}", verdict]
+
+    header = ["node", "uplinks", "bytes each", "airtime s", "duty cycle", "downlinks", "fits"]
+    duty = radio["most_duty_cycle"]
+    return [
+        "",
+        f"A day on LoRaWAN at SF{radio['spreading_factor']} in {radio['region']}, estimated with "
+        "no loss:",
+        table(header, [row(*it) for it in radio["nodes"].items()]),
+        f"The limits are {radio['most_bytes']} bytes for one tick's frame, "
+        + (f"{duty:.0%} of any hour, " if duty else "")
+        + f"and The Things Network's fair use of {radio['most_airtime_s_a_day']} s a day.",
+        *(
+            []
+            if radio["fits"]
+            else ['Raise max_delay, set send = "on_change", or `thinwire tune`.']
+        ),
+    ]
 
 
 def _describe_offload(offload: dict[str, Any]) -> list[str]:

@@ -9,10 +9,12 @@ import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
+from os import PathLike
+from pathlib import Path
 from typing import Any, Protocol
 
 from thinwire.bundle.bundle import BundleLike, load_bundle
-from thinwire.bundle.pipeline import NAME
+from thinwire.bundle.pipeline import NAME, Pipeline
 from thinwire.flows.offer_log import offering_again
 from thinwire.operators.errors import BadData, UserError
 from thinwire.operators.frames.format import MAX_FRAME_BYTES
@@ -26,6 +28,10 @@ from thinwire.transport.kafka.records import Delivery, pack_record, read_record
 from thinwire.transport.kafka.topic_settings import prepare_topic
 from thinwire.transport.kafka.writer import MAX_RECORD_BYTES, KafkaWriter
 from thinwire.transport.link import Endpoint
+from thinwire.transport.lorawan.euis import read_euis
+from thinwire.transport.lorawan.ledger import DOWNLINKS_A_DAY
+from thinwire.transport.lorawan.network import LorawanNetwork
+from thinwire.transport.lorawan.servers import server_named
 from thinwire.transport.mqtt.connection import MqttBroker
 from thinwire.transport.topics import Topics, sender_of
 
@@ -45,6 +51,9 @@ def run_bridge(
     sites: Sequence[str] = (),
     shared: bool = False,
     receipts_only: bool = False,
+    network: str | None = None,
+    euis: str | PathLike[str] | None = None,
+    downlinks: int = DOWNLINKS_A_DAY,
     partitions: int = 8,
     metrics: str | None = None,
     stop: threading.Event | None = None,
@@ -54,12 +63,20 @@ def run_bridge(
     Bridges that are `shared` divide the frames among themselves. With `receipts_only`, something
     else fills the Kafka topic, and this confirms what it finds there. It also offers rollouts again
     to a broker that may have forgotten them.
+
+    With a `network`, `mqtt` is the integration of that LoRaWAN server, the file `euis` names its
+    devices, and each gets at most `downlinks` a day.
     """
     pipeline, stop, counters = load_bundle(bundle).pipeline, stop or threading.Event(), Counters()
     broker, cluster = MqttBroker.from_url(mqtt), KafkaCluster.from_address(kafka)
     topics = Topics(pipeline.name)
     if receipts_only and shared:
         raise UserError("--shared divides MQTT's frames, which --receipts-only does not read.")
+    source: Endpoint = broker
+    if network or euis:
+        if shared or receipts_only:
+            raise UserError("a LoRaWAN device needs one bridge of its own. Divide them by --sites.")
+        source = lorawan_behind(broker, pipeline, network, euis, downlinks, counters)
     filters = [topics.uplinks(site) for site in sites] or [topics.uplinks()]
     if shared:
         filters = [f"$share/thinwire/{it}" for it in filters]
@@ -69,14 +86,33 @@ def run_bridge(
         route = (
             Confirmer(broker, cluster, topics, sites, counters, stop)
             if receipts_only
-            else Forwarder(broker, KafkaWriter(cluster, counters, stop), topics, filters, counters)
+            else Forwarder(source, KafkaWriter(cluster, counters, stop), topics, filters, counters)
         )
         stack.enter_context(closing(route))
-        stack.enter_context(offering_again(route.connection, broker, cluster, topics, counters))
+        if source is broker:
+            stack.enter_context(offering_again(route.connection, broker, cluster, topics, counters))
         log.info("bridging %s to %s at %s", broker.url, topics.kafka_frames, cluster.address)
         stack.enter_context(seldom_collecting())
         carry(route, pipeline.receipts_ns / 1e9, counters, stop)
     return counters.summary()
+
+
+def lorawan_behind(
+    broker: Endpoint,
+    pipeline: Pipeline,
+    network: str | None,
+    euis: str | PathLike[str] | None,
+    downlinks: int,
+    counters: Counters,
+) -> LorawanNetwork:
+    """Return the LoRaWAN network whose server publishes on `broker`."""
+    if network is None or euis is None:
+        raise UserError("--network and --euis go together. Give both, or neither.")
+    if downlinks < 1:
+        raise UserError(f"--downlinks: expected at least 1 a day, got {downlinks}.")
+    senders, topics = read_euis(Path(euis), pipeline.devices), Topics(pipeline.name)
+    links = {eui: topics.link(*sender) for eui, sender in senders.items()}
+    return LorawanNetwork(broker, server_named(network), links, counters, downlinks)
 
 
 def carry(route: "Route", receipts_s: float, counters: Counters, stop: threading.Event) -> None:

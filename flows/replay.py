@@ -25,6 +25,7 @@ from thinwire.flows.cloud_steps.shard import Shard
 from thinwire.flows.device import device_flow, frame_steps
 from thinwire.flows.device_steps.arrivals import ArrivalSource
 from thinwire.flows.device_steps.batch import Batch
+from thinwire.flows.replay_steps.airtime import Airtime
 from thinwire.flows.replay_steps.link_bytes import Links
 from thinwire.flows.replay_steps.link_trace import TracedAnswers
 from thinwire.flows.replay_steps.live_view import LiveView
@@ -42,6 +43,7 @@ from thinwire.runtime.lifecycle import run_flow
 from thinwire.runtime.sinks import CallSink
 from thinwire.runtime.store import Store
 from thinwire.transport.kafka.records import DeadLetter, Delivery
+from thinwire.transport.lorawan.airtime import rate_of
 
 Progress = Callable[[int, int], None]
 _NOW = Now(0, 0)
@@ -66,18 +68,22 @@ def replay(
     kafka: str | None = None,
     speed: float | None = None,
     link: RecordingsLike | Trace | None = None,
+    lorawan: str | int | None = None,
+    region: str = "EU868",
     progress: Progress | None = None,
 ) -> Replay:
     """Predict from recordings, in this process or through the brokers `mqtt` and `kafka`.
 
     With an `output` file, memory stays bounded. `speed` is a multiple of real time. `link` is
-    the trace over which a learnt policy decides.
+    the trace over which a learnt policy decides. `lorawan` is a spreading factor, such as "SF7",
+    at which to estimate airtime in `region`.
     """
     began_s = time.perf_counter()
     if (mqtt is None) != (kafka is None):
         raise UserError("--mqtt and --kafka go together. Give both, or neither.")
     bundle, counters = load_bundle(bundle), Counters()
     pipeline, links, answer_handler = bundle.pipeline, Links(bundle), TracedAnswers(bundle, link)
+    airtime = None if lorawan is None else Airtime(bundle, rate_of(lorawan, region))
     writer = None if output is None else TableWriter(output)
     with ExitStack() as stack:
         recording = stack.enter_context(
@@ -114,6 +120,8 @@ def replay(
         def measure(batch: Batch) -> None:
             for frames in batch.internal + batch.frames:
                 links.count(frames)
+                if airtime:
+                    airtime.count(frames)
             if live:
                 live.add(batch.frames)
             if progress and batch.items:
@@ -139,6 +147,7 @@ def replay(
         done = _conclude(results, writer, links, counters, began_s)
     done.summary["drift"] = judge_links(bundle, done.summary["links"])
     add_facts(done.summary, answer_handler.summary() | (live.summary() if live else {}))
+    done.summary.update(airtime.summary() if airtime else {})
     return done
 
 

@@ -1,6 +1,7 @@
 """Cutting a stored frame into frames that fit a link's largest payload."""
 
 from bisect import bisect_right
+from collections.abc import Callable
 
 from thinwire.operators.blocks import Run
 from thinwire.operators.errors import BadData
@@ -8,13 +9,15 @@ from thinwire.operators.frames.format import FrameFormat
 from thinwire.operators.frames.header import generation_of, with_generation
 
 
-def recut(frames: FrameFormat, payload: bytes, most_bytes: int) -> list[bytes]:
+def recut(
+    frames: FrameFormat, payload: bytes, most_bytes: int, measure: Callable[[bytes], int] = len
+) -> list[bytes]:
     """Return payloads of at most `most_bytes` each, which together say what `payload` says.
 
-    Raises `BadData` if the payload is no sound frame, or with the cause "too large" if one of its
-    ticks cannot fit alone.
+    `measure` gives the size of a payload as the link sends it. Raises `BadData` if the payload is
+    no sound frame, or with the cause "too large" if one of its ticks cannot fit alone.
     """
-    if len(payload) <= most_bytes:
+    if measure(payload) <= most_bytes:
         return [payload]
     generation, frame = generation_of(payload)
     (run,) = frames.unpack([frame])
@@ -22,13 +25,18 @@ def recut(frames: FrameFormat, payload: bytes, most_bytes: int) -> list[bytes]:
         raise run
     pieces, start = [], run.start
     while start < run.stop:
-        piece, start = _longest(frames, run, generation, start, most_bytes)
+        piece, start = _longest(frames, run, generation, start, most_bytes, measure)
         pieces.append(piece)
     return pieces
 
 
 def _longest(
-    frames: FrameFormat, run: Run, generation: int, start: int, most_bytes: int
+    frames: FrameFormat,
+    run: Run,
+    generation: int,
+    start: int,
+    most_bytes: int,
+    measure: Callable[[bytes], int],
 ) -> tuple[bytes, int]:
     """Return a long piece from `start` that fits, and the tick at which the next begins."""
     while run.skipped is not None and run.skipped[start - run.start]:
@@ -39,7 +47,7 @@ def _longest(
         if stop not in made:
             piece = run.between(start, stop)._replace(holds=run.holds and stop == run.stop)
             made[stop] = with_generation(generation, frames.pack([piece])[0])
-        return len(made[stop])
+        return measure(made[stop])
 
     if size(start + 1) > most_bytes:
         raise BadData(

@@ -1,0 +1,1 @@
+"""Frames and receipts over a LoRaWAN network server."""
