@@ -383,7 +383,7 @@ class FrameFormat:
     @cached_property
     def _plain_model(self) -> coder.CodingModel | CurveModel:
         *small, rows, bounds = self._model
-        return self._model._make([*(array.tolist() for array in small), rows.data, bounds.data])
+        return type(self._model)(*(array.tolist() for array in small), rows.data, bounds.data)
 
     @cached_property
     def _one_tick_coder(self) -> OneTickCoder | None:

@@ -21,6 +21,7 @@ def read_euis(path: Path, nodes: Collection[str]) -> dict[str, tuple[str, str]]:
     """Return each EUI, as 16 digits in lower case, with its site and which of `nodes` it is."""
     senders: dict[str, tuple[str, str]] = {}
     euis: dict[tuple[str, str], str] = {}
+    spellings: dict[str, str] = {}
     for line, (text, site, node) in _rows(path):
         try:
             if not (match := _EUI.fullmatch(text.lower())):
@@ -33,6 +34,8 @@ def read_euis(path: Path, nodes: Collection[str]) -> dict[str, tuple[str, str]]:
                 raise UserError(f"{node[:80]!r} is none of the pipeline's nodes.{hint}")
             eui = re.sub("[-: ]", "", match[1])
             escape(site)
+            if (earlier := spellings.setdefault(site.casefold(), site)) != site:
+                raise UserError(f"{site!r} and {earlier!r} would be two sites. Spell them alike.")
             if senders.setdefault(eui, (site, node)) != (site, node):
                 raise UserError(f"{text} is already {'/'.join(senders[eui])}. Keep one of the two.")
             if euis.setdefault((site, node), eui) != eui:

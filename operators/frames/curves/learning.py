@@ -100,7 +100,8 @@ class _Column:
 
 def _curve(values: Ints) -> Ints:
     rises = values[NUMBERS:]
-    return np.append(0, rises.cumsum() * (SLOTS // 2 - 1) // rises.sum())
+    knots: Ints = np.append(0, rises.cumsum() * (SLOTS // 2 - 1) // rises.sum())
+    return knots
 
 
 def _gathered(alphabets: Ints, columns: list[_Column]) -> Curves:

@@ -35,6 +35,7 @@ def test_a_list_reads_the_same_however_it_was_saved(text, tmp_path):
         (CLEAN.replace(TWO, TWO[3:]), "line 3: expected an EUI"),
         (CLEAN.replace("s2", "S2"), 'line 3: .* Did you mean "s2"'),
         (CLEAN.replace("hall", ""), "line 2: expected a site name"),
+        (CLEAN.replace("room 2", "Hall"), "line 3: .* would be two sites"),
         (CLEAN.replace(TWO, ONE), "line 3: .* is already hall/s1"),
         (CLEAN.replace("room 2,s2", "hall,s1"), f"line 3: hall/s1 is already {ONE}"),
         (CLEAN.partition("\n")[2], "expected a header"),
