@@ -15,8 +15,6 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple
 
-import numpy as np
-
 from thinwire.operators.blocks import Evidence, Run
 from thinwire.operators.join.join import Joined
 from thinwire.operators.join.leases import as_assumed, may_be_assumed
@@ -212,11 +210,12 @@ class QuietInputs:
 def _differs(old: Run, new: Run) -> bool:
     """Whether a run says anything that the last tick of the one before did not."""
     before, after = (as_assumed(run, 0, 1) for run in (old, new))
-    lacked = [
-        np.zeros(0) if it.lacking is None else it.lacking.nonzero()[0] for it in (before, after)
-    ]
     return (
         before.evidence != after.evidence
         or bool((new.partials != before.partials).any())
-        or not np.array_equal(*lacked)
+        or _lacked(before) != _lacked(after)
     )
+
+
+def _lacked(run: Run) -> list[int]:
+    return [] if run.lacking is None else run.lacking.nonzero()[0].tolist()
