@@ -78,7 +78,7 @@ class FakedClock:
 
     NOTICED_WITHIN_S = 2
 
-    def __init__(self, path):
+    def __init__(self, path, *, uses_kafka=False):
         if not shutil.which("faketime"):
             pytest.skip("faketime is missing. Install it: apt install faketime")
         library = subprocess.check_output(["faketime", "now", "printenv", "LD_PRELOAD"], text=True)
@@ -89,6 +89,13 @@ class FakedClock:
             "FAKETIME_CACHE_DURATION": "1",
             "FAKETIME_DONT_FAKE_MONOTONIC": "1",
         }
+        if uses_kafka:
+            # Under faketime 0.9.10 `time.sleep` raises, and kafka-python then retries in a spin.
+            (folder := self._path.with_suffix(".site")).mkdir()
+            (folder / "sitecustomize.py").write_text(
+                "import threading, time\ntime.sleep = lambda s: threading.Event().wait(s)\n"
+            )
+            self.environment["PYTHONPATH"] = str(folder)
         self.step(0)
 
     def step(self, seconds):

@@ -30,6 +30,7 @@ CHANGES = ["upgrade", "rollout"]
 KINDS = [*KILLED, "link", "kafka link", *CHANGES]
 FAULTS = int(os.environ.get("THINWIRE_FAULTS", len(KINDS)))
 SECONDS_A_FAULT = 3
+TICKS_A_FAULT = 250
 HOUR_S = 3600
 
 
@@ -45,17 +46,20 @@ class Workload(NamedTuple):
 
 def simulated(**keys):
     pipeline = sensors.simulated_pipeline(target="load", **keys)
-    training, rows = sensors.rows(ticks=3000), sensors.rows(sites=3, ticks=3000, seed=1)
+    training = sensors.rows(ticks=3000)
+    rows = sensors.rows(sites=3, ticks=TICKS_A_FAULT * FAULTS, seed=1)
     if "tolerance" in keys:
         training, rows = sensors.slow(training), sensors.slow(rows)
     return Workload(pipeline, sensors.model("trees"), training, rows, ("b",))
 
 
 def every_tick():
-    """The reference workload, or simulated sensors where the real data sets are missing."""
+    """Three sites of the reference workload, or simulated ones where its data is missing."""
     if not os.environ.get("THINWIRE_DATA"):
         return simulated()
     training, rows = workload.reference_rows()
+    early = pl.int_range(pl.len()).over("subject") < TICKS_A_FAULT * FAULTS
+    rows = rows.filter(early, pl.col("subject") <= 3)
     model, arms = workload.reference_model(), ("right_arm", "left_arm")
     return Workload(workload.reference_pipeline(), model, training.gather_every(16), rows, arms)
 
@@ -163,7 +167,8 @@ class Deployment:
         self._start(name, "edge", *arguments, *source, "--mqtt", self._link(name))
 
     def _start(self, name, *arguments):
-        self.clocks[name] = clock = FakedClock(self.folder / f"{name}.clock")
+        clock = FakedClock(self.folder / f"{name}.clock", uses_kafka="--kafka" in arguments)
+        self.clocks[name] = clock
         job = Process(self.folder / f"{name}.log", *arguments, env=clock.environment)
         self.jobs[name] = self.stack.enter_context(job)
 
@@ -182,7 +187,7 @@ def test_no_prediction_is_lost_or_changed_whatever_is_killed_stepped_or_upgraded
         builders = {"mosquitto": new_mosquitto, "aedes": new_aedes, "kafka": new_kafka}
         servers = {name: stack.enter_context(build()) for name, build in builders.items()}
         it = Deployment(stack, work, servers, tmp_path)
-        wait_until(it.complete_at_first_site, 120)
+        wait_until(lambda: time.sleep(0.2) or it.complete_at_first_site(), 240)
         # A restart would hide a job that waits for its wall clock, so this comes before any.
         it.step_clocks(-HOUR_S)
         before = it.complete_at_first_site()
