@@ -17,7 +17,6 @@ from thinwire.bundle.keys import parse_duration
 from thinwire.flows.cloud_steps.bundle_log import BundleLog
 from thinwire.flows.cloud_steps.catalogue import Catalogue
 from thinwire.flows.cloud_steps.check import FrameChecker
-from thinwire.flows.cloud_steps.live_watch import LiveWatch
 from thinwire.flows.cloud_steps.predict import ROWS_A_TEXT, Predictions, predict
 from thinwire.flows.cloud_steps.replies import require_way_back
 from thinwire.flows.cloud_steps.shard import Shard
@@ -29,6 +28,7 @@ from thinwire.flows.cloud_steps.state_folder import (
     lanes_in,
     recovery_in,
 )
+from thinwire.flows.cloud_steps.watches.live_watch import LiveWatch
 from thinwire.flows.cloud_steps.write import Outputs, site_notes
 from thinwire.runtime.counters import Counters
 from thinwire.runtime.lifecycle import STATE_FOLDER, Stopped, patiently, run_flow

@@ -19,9 +19,9 @@ from thinwire.edge.readings.parser import Parser
 from thinwire.edge.rollout.generations import Generations
 from thinwire.flows.cloud import predictions_from
 from thinwire.flows.cloud_steps.catalogue import Catalogue
-from thinwire.flows.cloud_steps.drift_watch import judge_links
 from thinwire.flows.cloud_steps.predict import ROWS_A_TABLE, Predictions
 from thinwire.flows.cloud_steps.shard import Shard
+from thinwire.flows.cloud_steps.watches.drift_watch import judge_links
 from thinwire.flows.device import device_flow, frame_steps
 from thinwire.flows.device_steps.arrivals import ArrivalSource
 from thinwire.flows.device_steps.batch import Batch

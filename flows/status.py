@@ -11,10 +11,10 @@ from thinwire.bundle.bundle import BundleLike, load_bundle
 from thinwire.bundle.keys import parse_duration
 from thinwire.flows.cloud_steps.bundle_log import bundle_log_of
 from thinwire.flows.cloud_steps.catalogue import Catalogue, Checked
-from thinwire.flows.cloud_steps.conflict_watch import ConflictWatch
-from thinwire.flows.cloud_steps.drift_watch import DriftWatch
-from thinwire.flows.cloud_steps.site_watch import quiet_after_s
 from thinwire.flows.cloud_steps.waiting import can_wait, require_credible
+from thinwire.flows.cloud_steps.watches.conflict_watch import ConflictWatch
+from thinwire.flows.cloud_steps.watches.drift_watch import DriftWatch
+from thinwire.flows.cloud_steps.watches.site_watch import quiet_after_s
 from thinwire.operators.blocks import Evidence, Run
 from thinwire.operators.errors import BadData, UserError
 from thinwire.operators.features.spec import used_channels

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from zlib import crc32
 
 from thinwire.flows.cloud_steps.catalogue import Catalogue, Checked
-from thinwire.flows.cloud_steps.drift_watch import DriftWatch
 from thinwire.flows.cloud_steps.waiting import can_wait, last_credible_tick, require_credible
+from thinwire.flows.cloud_steps.watches.drift_watch import DriftWatch
 from thinwire.operators.errors import BadData
 from thinwire.operators.features.live_order import Now
 from thinwire.runtime.counters import Counters

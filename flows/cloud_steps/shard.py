@@ -17,8 +17,8 @@ from bytewax.operators import StatefulBatchLogic
 from thinwire.flows.cloud_steps.catalogue import Catalogue, Checked, ModelVersion
 from thinwire.flows.cloud_steps.check import ShardBatch
 from thinwire.flows.cloud_steps.join import Ready, VersionJoin
-from thinwire.flows.cloud_steps.site_watch import SiteWatch
 from thinwire.flows.cloud_steps.waiting import WaitingFrames
+from thinwire.flows.cloud_steps.watches.site_watch import SiteWatch
 from thinwire.operators.blocks import Evidence, Run
 from thinwire.operators.errors import UserError
 from thinwire.operators.features.live_order import Now

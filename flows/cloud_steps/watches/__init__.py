@@ -1,0 +1,1 @@
+"""What the cloud keeps an eye on besides predicting: conflicts, drift, live error and sites."""
