@@ -100,7 +100,8 @@ class Device:
         """Ticks before this lack readings from before the device began, and are not sent."""
         self.began: int | None = None
         """What that had come to when the device reached it. A clock may have stepped back."""
-        self._has_jumped = False
+        self._seeded = 0
+        """The step at which it began."""
         self.ends: int | None = None
         """Ticks from this one on are left to the device of a later bundle."""
         self._eras: Sequence[Span] = ()
@@ -152,7 +153,7 @@ class Device:
             self._last = held
             for _ in self._extractor.push(self._block([seed]), read_to):
                 pass
-        self.begins = self._first_full(read_to)
+        self._seeded, self.begins = read_to, self._first_full(read_to)
         return self.begins
 
     @property
@@ -205,7 +206,6 @@ class Device:
         for chunks, settled, is_last, eras, then_jumps in features:
             for rows in chunks:
                 framed_runs += self._encode_in(eras, self._own_share(rows, then_jumps))
-            self._has_jumped |= then_jumps and is_last and self.begins is not None
             framed_runs += self._stamped(self._framer.settle(settled))
             framed_runs += self._stamped(self._framer.flush()) if is_last else []
         is_heard = self._order.next_tick is not None
@@ -240,6 +240,7 @@ class Device:
             "framer": self._framer.state(),
             "succession": (self._last.copy(), self.begins),
             "eras": (self._era, [it[:] for it in self._eras]),
+            "seeded": self._seeded,
             "unheard": sorted(self._unheard),
             "live": self._news_since_ns is not None,
         }
@@ -251,6 +252,7 @@ class Device:
         self._last, self.begins = state["succession"]
         self._era, eras = state.get("eras", (0, ()))
         self._eras = [Span(*it) for it in eras]
+        self._seeded = state.get("seeded", 0)
         self._unheard = set(state["unheard"])
         self._news_since_ns = now.monotonic_ns if state["live"] else None
         self.take_counts()
@@ -336,9 +338,9 @@ class Device:
     def _own_share(self, rows: Rows, then_jumps: bool) -> Rows:
         """Leave out the ticks that the device of an earlier or later bundle sends."""
         if self.begins is not None and len(rows.ticks):
-            if self._has_jumped:
-                step = (int(rows.ticks[0]) + 1) * self._pipeline.features.hop_ticks
-                self.begins, self._has_jumped = min(self.begins, self._first_full(step)), False
+            step = (int(rows.ticks[0]) + 1) * self._pipeline.features.hop_ticks
+            if (self._seeded - step) * self._pipeline.step_ns > self._order.tolerance_ns:
+                self._seeded, self.begins = step, self._first_full(step)
             rows = rows.take(rows.ticks >= self.begins)
             if len(rows.ticks):
                 self.began, self.begins = self.begins, None

@@ -82,7 +82,7 @@ class LiveOrder:
 
     def __init__(self, patience: Patience) -> None:
         self._patience = patience
-        self._tolerance_ns = max(MIN_TOLERANCE_NS, 3 * patience.step_ns, 2 * patience.lateness_ns)
+        self.tolerance_ns = max(MIN_TOLERANCE_NS, 3 * patience.step_ns, 2 * patience.lateness_ns)
         self._rows: list[Row] = []
         self._margin_ns = patience.lateness_ns + patience.step_ns
         self._settling_ns = max(_MIN_SETTLING_NS, 3 * patience.step_ns // 2)
@@ -109,7 +109,7 @@ class LiveOrder:
         self._since = 0
         self._until: int | None = None
         self._gap = (0, 0)
-        """The latest long stretch of ticks since then of which nothing was sent."""
+        """The longest stretch of ticks since then of which nothing was sent."""
         self.eras = Eras()
         self._told_ns: int | None = None
         """The far end's time less the monotonic clock's."""
@@ -226,7 +226,7 @@ class LiveOrder:
         self._newest_ns, self._heard = state["newest_ns"], now
         self._began = Now(self._newest_ns, now.monotonic_ns)
         # A machine with no battery for its clock often starts in the past.
-        if (true_ns := state.get("true_ns") or self._newest_ns) > now.wall_ns + self._tolerance_ns:
+        if (true_ns := state.get("true_ns") or self._newest_ns) > now.wall_ns + self.tolerance_ns:
             self._floor_ns = true_ns - now.monotonic_ns
         if state["on_wall_clock"]:
             self._catching_up_ns = now.monotonic_ns + MIN_TOLERANCE_NS
@@ -236,8 +236,8 @@ class LiveOrder:
             off_ns = now.wall_ns - stopped_ns
             longest_ns = MAX_GAP_TICKS * self._patience.step_ns
             if self._patience.holds_for_ever:
-                longest_ns = max(MAX_VOUCHED_NS, self._tolerance_ns)
-            if off_ns < -self._tolerance_ns:
+                longest_ns = max(MAX_VOUCHED_NS, self.tolerance_ns)
+            if off_ns < -self.tolerance_ns:
                 # The source may have kept readings from before the wall clock fell back.
                 self._heard = Now(self._newest_ns, now.monotonic_ns)
             elif off_ns > longest_ns:
@@ -247,7 +247,7 @@ class LiveOrder:
         self._floor_ns = max(self._floor_ns, now.wall_ns - now.monotonic_ns)
 
     def _agrees(self, time_ns: int, now: Now) -> bool:
-        return abs(time_ns - now.wall_ns) <= self._tolerance_ns
+        return abs(time_ns - now.wall_ns) <= self.tolerance_ns
 
     def _true_ns(self, now: Now) -> int:
         if self._told_ns is not None:
@@ -255,11 +255,11 @@ class LiveOrder:
         return max(now.wall_ns, now.monotonic_ns + self._floor_ns)
 
     def _is_true(self, time_ns: int, now: Now) -> bool:
-        return abs(time_ns - self._true_ns(now)) <= self._tolerance_ns
+        return abs(time_ns - self._true_ns(now)) <= self.tolerance_ns
 
     def _is_cleared(self, now: Now) -> bool:
         """Whether doubt can end. After a restart, the wall clock does not overrule the far end."""
-        is_ahead = self._newest_ns - self._true_ns(now) > self._tolerance_ns // 2
+        is_ahead = self._newest_ns - self._true_ns(now) > self.tolerance_ns // 2
         return not is_ahead and self._was_told == (self._told_ns is not None)
 
     def _expected_ns(self, now: Now) -> int:
@@ -274,7 +274,7 @@ class LiveOrder:
         return self.keeps_wall_time() and self._agrees(self._expected_ns(now), now)
 
     def _fits(self, time_ns: int, now: Now) -> bool:
-        slack = self._tolerance_ns
+        slack = self.tolerance_ns
         if self._heard is None:
             return time_ns <= now.wall_ns + slack
         is_back = time_ns < self._newest_ns and self.eras.doubted_since is not None
@@ -299,10 +299,10 @@ class LiveOrder:
         if not self._suspects:
             return False
         since_ns = row.time_ns - self._suspects[-1].time_ns
-        return 0 <= since_ns <= now.monotonic_ns - self._suspected.monotonic_ns + self._tolerance_ns
+        return 0 <= since_ns <= now.monotonic_ns - self._suspected.monotonic_ns + self.tolerance_ns
 
     def _suspect(self, row: Row, now: Now) -> None:
-        time_ns, slack = row.time_ns, self._tolerance_ns
+        time_ns, slack = row.time_ns, self.tolerance_ns
         suspects, rivals = self._suspects, self._rivals
         if rivals and abs(time_ns - rivals[-1].time_ns) <= slack:
             self._swap_suspects()
@@ -334,7 +334,7 @@ class LiveOrder:
             return False
         if self._may_be_strays():
             return after_suspect_ns > 0 and self._has_stopped(now)
-        return after_suspect_ns > (self._tolerance_ns if self._on_wall_clock(now) else 0)
+        return after_suspect_ns > (self.tolerance_ns if self._on_wall_clock(now) else 0)
 
     def _may_be_strays(self) -> bool:
         """Whether the suspects could be lines with no time, among readings of another time."""
@@ -345,7 +345,7 @@ class LiveOrder:
     def _has_stopped(self, now: Now) -> bool:
         """Whether the readings that the suspects would replace have stopped coming."""
         quiet_ns = now.monotonic_ns - (self._heard or self._began).monotonic_ns
-        return quiet_ns > (self._settling_ns if len(self._suspects) > 1 else self._tolerance_ns)
+        return quiet_ns > (self._settling_ns if len(self._suspects) > 1 else self.tolerance_ns)
 
     def _suspects_are_a_backlog(self, row: Row, now: Now) -> bool:
         """Whether a reading that fits may itself be the odd one, among readings from the past."""
@@ -385,8 +385,8 @@ class LiveOrder:
         tick = to_ticks(time_ns, self._patience.step_ns)
         if self._heard is None:
             self._since, self._began = tick, Now(time_ns, now.monotonic_ns)
-        elif time_ns - self._newest_ns > MAX_VOUCHED_NS and not self._patience.held:
-            self._gap = (self.next_tick or tick, tick)
+        elif time_ns - self._newest_ns > self.tolerance_ns and not self._patience.held:
+            self._gap = max(self._gap, (self.next_tick or tick, tick), key=lambda it: it[1] - it[0])
         if self._heard is None or time_ns > self._newest_ns:
             self._newest_ns, self._heard = time_ns, now
             if self.eras.doubted_since is not None and self._is_cleared(now):
@@ -429,7 +429,7 @@ class LiveOrder:
         rows.sort(key=_TIME)
         first_ns = rows[0].time_ns
         # A gap in readings from the past is real, and holds run into it as in a recording.
-        from_the_past = not self.keeps_wall_time() and first_ns < now.wall_ns - self._tolerance_ns
+        from_the_past = not self.keeps_wall_time() and first_ns < now.wall_ns - self.tolerance_ns
         gap = from_the_past and 0 < first_ns - self._newest_ns <= MAX_GAP_TICKS * step_ns
         if self._heard is not None and not gap:
             self._close_all(now, then_jumps=True)
@@ -446,7 +446,7 @@ class LiveOrder:
     def _withdraw(self, tick: int, now: Now, doubted: int | None = None) -> None:
         """Stamps are true at `tick`. Withdraw what was sent in doubt, or of ticks yet to come."""
         step_ns = self._patience.step_ns
-        to_come = to_ticks(self._true_ns(now) + self._tolerance_ns // 2, step_ns)
+        to_come = to_ticks(self._true_ns(now) + self.tolerance_ns // 2, step_ns)
         if doubted is not None:
             self.eras.withdraw(min(tick, max(doubted, tick - MAX_WITHDRAWN_PAST_NS // step_ns)))
         elif self.eras.has_sent_from(to_come):
@@ -462,7 +462,7 @@ class LiveOrder:
             by_clock = max(by_clock, to_ticks(overdue_ns - step_ns // 2, step_ns))
         elif self.keeps_wall_time():
             # The readings have stopped. Close the empty ticks that the last ones wait for.
-            stopped = to_ticks(overdue_ns - self._tolerance_ns, step_ns)
+            stopped = to_ticks(overdue_ns - self.tolerance_ns, step_ns)
             by_clock = max(by_clock, min(stopped, after_newest + self._patience.look_ahead_ticks))
         if now.monotonic_ns < self._catching_up_ns:
             by_clock = to_ticks(self._newest_ns - self._patience.lateness_ns, step_ns)
@@ -475,8 +475,8 @@ class LiveOrder:
         self._rows.sort(key=_TIME)
         closed = [row for row in self._rows if to_ticks(row.time_ns, step_ns) < until]
         self._rows = self._rows[len(closed) :]
-        if self._expected_ns(now) - self._true_ns(now) > 3 * self._tolerance_ns // 4:
-            past = to_ticks(self._true_ns(now) - self._tolerance_ns, step_ns)
+        if self._expected_ns(now) - self._true_ns(now) > 3 * self.tolerance_ns // 4:
+            past = to_ticks(self._true_ns(now) - self.tolerance_ns, step_ns)
             self.eras.doubt(max(self._since if self._until is None else self._until, past))
         self.ahead += 0 if self.eras.doubted_since is None else len(closed)
         self._until = until

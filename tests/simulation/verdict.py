@@ -40,7 +40,7 @@ def broken_promises(world):
 def _fault(world, tick, row):
     lacking = {*row["missing"], *(it for it in CHANNELS if CHANNELS[it] in row["missing_channels"])}
     if row["assumed"]:
-        return "still assumes a device"
+        return None if tick in world.lost or tick in world.mixed else "still assumes a device"
     if not lacking:
         exact = world.expected[row["bundle"]][tick]
         is_tree = row["bundle"] not in world.linear

@@ -10,7 +10,7 @@ import xgboost
 from sklearn.linear_model import Ridge
 
 from tests.memory_kafka import MemoryLog
-from tests.simulation.jobs import FULL_DISKS, SITE, BridgeJob, Cloud, Edge
+from tests.simulation.jobs import FULL_DISKS, HANDOVER_TICKS, SITE, BridgeJob, Cloud, Edge
 from tests.simulation.network import Network
 from thinwire import features, split
 from thinwire.flows import rollout
@@ -95,6 +95,8 @@ class World:
         self._plan = defaultdict(list)
         self._busy_to = defaultdict(int)
         self._generation = 0
+        self._mistimed = set()
+        """The ticks just after wrong stamps, at which a node may have left a bundle too soon."""
 
     def run(self):
         try:
@@ -114,6 +116,7 @@ class World:
                 self._do_planned()
                 self._round(STEP_S)
             self._drain()
+            self._run_skipped_bundles()
         finally:
             FULL_DISKS.clear()
             for job in self.jobs:
@@ -125,7 +128,8 @@ class World:
     def mixed(self):
         """The ticks at which the site's processes may have run different bundles."""
         ran = [{it for edge in self.edges for it in edge.bundles_at(tick)} for tick in range(TICKS)]
-        return {tick for tick in range(TICKS) if len(ran[tick]) > 1 and len(self.edges) > 1}
+        differ = {tick for tick in range(TICKS) if len(ran[tick]) > 1} | self._mistimed
+        return differ if len(self.edges) > 1 else set()
 
     def losable(self, edge, ticks):
         for tick in ticks:
@@ -139,6 +143,8 @@ class World:
             edge.written.append((self.tick, {"time": self.now_ns + error_ns, **values}))
             if error_ns:
                 self.losable(edge, [self.tick])
+                if self.trust and self._generation:
+                    self._mistimed.update(range(self.tick, self.tick + 1 + HANDOVER_TICKS))
                 if error_ns < 0 or edge.clock_error_ns:
                     self.misplaced.add(self.tick + error_ns // STEP_NS)
 
@@ -159,6 +165,15 @@ class World:
             if (calm := (calm + 1) * is_calm) == 8:
                 return
         raise AssertionError("the outboxes never drained")
+
+    def _run_skipped_bundles(self):
+        """Frames wait for their bundle. The operator is told so, and starts the job with it."""
+        for job in [*reversed(self.edges), self.cloud]:
+            for bundle in self.bundles if job.counters.levels.get("frames_waiting") else ():
+                job.stop()
+                job.bundle = bundle
+                job.start()
+                self._drain()
 
     def _do_planned(self):
         for action in self._plan.pop(self.tick, ()):
