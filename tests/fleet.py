@@ -54,8 +54,13 @@ class Process:
 
     def start(self):
         with self.log.open("ab") as log:
+            self._logged_before = log.tell()
             settings = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log} | self._popen
             self.process = subprocess.Popen(self._command, **settings)
+
+    def has_begun(self):
+        """Whether it has logged anything since it last started, and so heeds SIGTERM."""
+        return self.log.stat().st_size > self._logged_before
 
     def kill(self):
         self.process.kill()

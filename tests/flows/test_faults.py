@@ -102,7 +102,7 @@ class Deployment:
         self._start("cloud", "cloud", folder / "upgraded", *kafka, "--state", folder / "cloud")
         topic = f"{pipeline['name']}.predictions"
         self.predictions = stack.enter_context(reading(servers["kafka"], topic))
-        wait_until(lambda: "predicting" in self.jobs["cloud"].log.read_text(), 120)
+        wait_until(self.jobs["cloud"].has_begun, 120)
         trust = ("--trust", make_key(folder / "key"))
         for node in nodes:
             local = ("--local-mqtt", servers["aedes"].url) if node == self.gateway else ()
@@ -205,6 +205,7 @@ def test_no_prediction_is_lost_or_changed_whatever_is_killed_stepped_or_upgraded
         wait_until(lambda: time.sleep(0.5) or len(it.predictions.complete()) == ticks, 240)
         final = it.predictions.table()
         assert_same(final.drop("bundle", "revision"), it.replayed.drop("bundle", "revision"))
+        wait_until(lambda: all(job.has_begun() for job in it.jobs.values()), 120)
         it.step_clocks(-HOUR_S)
         for name in (it.gateway, "bridge", "cloud"):
             assert it.jobs[name].stop() == 0
