@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from thinwire.factoring.split import split
     from thinwire.factoring.train import train
     from thinwire.factoring.tune import tune
+    from thinwire.firmware.export import export
     from thinwire.flows.replay import replay
     from thinwire.operators.errors import UserError
     from thinwire.recordings.draft import draft_pipeline
@@ -22,6 +23,7 @@ __all__ = [
     "Bundle",
     "UserError",
     "draft_pipeline",
+    "export",
     "features",
     "load_bundle",
     "refresh",
@@ -36,6 +38,7 @@ _MODULES = {
     "Bundle": "bundle.bundle",
     "UserError": "operators.errors",
     "draft_pipeline": "recordings.draft",
+    "export": "firmware.export",
     "features": "factoring.features",
     "load_bundle": "bundle.bundle",
     "refresh": "factoring.refresh",

@@ -21,6 +21,7 @@ COMMANDS = {
     "tune": "Find the fewest bytes for the accuracy you need.",
     "inspect": "Show what each device sends and why.",
     "replay": "Run a recording through the device and cloud flows.",
+    "export": "Write a device as a C library for a microcontroller.",
     "up": "Run Mosquitto and Kafka on loopback.",
     "enrol": "Issue credentials and access rules for sites.",
     "edge": "Run devices and gateways.",

@@ -16,6 +16,7 @@ LAYERS = [
     "cli",
     "flows",
     "factoring",
+    "firmware",
     "infra",
     "edge",
     "transport",

@@ -292,7 +292,7 @@ class FrameFormat:
         batch = _batch(offsets, np.zeros_like(offsets), repeats, np.zeros_like(ticks), coded, which)
 
         if self.tables:
-            limits = _mixed_sizes(coded, self.tables)
+            limits = mixed_sizes(coded, self.tables)
             room = self._width * (5 * int(offsets[-1]) + 2 * coder.WORST_BYTES * int(ticks.max()))
             body = np.empty(room + len(outlines) + 8, np.uint8)
             codes = np.ascontiguousarray(partials.T).astype(np.uint32)
@@ -391,7 +391,7 @@ class FrameFormat:
         model = self._plain_model
         if isinstance(model, CurveModel) or not OneTickCoder.serves(model):
             return None
-        return OneTickCoder(model, _mixed_sizes(self._all_coded, self.tables).item())
+        return OneTickCoder(model, mixed_sizes(self._all_coded, self.tables).item())
 
     def _call(
         self, kernel: Callable[..., None], compiled: bool, batch: coder.Batch, *arrays: NDArray[Any]
@@ -435,7 +435,7 @@ def _outline_gaps(
     return partials, list(dict.fromkeys(cuts))
 
 
-def _mixed_sizes(coded: Bools, tables: Tables | Curves) -> Ints:
+def mixed_sizes(coded: Bools, tables: Tables | Curves) -> Ints:
     """Return the `limits` that the coder takes."""
     sizes: Ints = np.ceil(coded @ np.log2(tables.alphabets) * 8192).astype(np.int64)
     return sizes

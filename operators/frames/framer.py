@@ -117,6 +117,11 @@ class Framer:
         """The last tick sent, while the cloud may assume that it goes on."""
 
     @property
+    def timing(self) -> tuple[int, int, int, bool]:
+        """Its ticks in a frame, in its longest frame and in a period, and if it sends on change."""
+        return self._frame_ticks, self._quiet_ticks, self._period_ticks, self._on_change
+
+    @property
     def has_news(self) -> bool:
         """Whether something is held that the cloud cannot assume."""
         if (held := self._held) is None or not self._on_change:

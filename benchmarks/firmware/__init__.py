@@ -1,0 +1,1 @@
+"""Exported C on the host and on emulated microcontrollers."""

@@ -1,0 +1,18 @@
+/* $origin
+ * `thinwire export` wrote this folder. Export again instead of editing it. */
+#ifndef THINWIRE_MODEL_H
+#define THINWIRE_MODEL_H
+
+#include <stdint.h>
+
+/* The channels, and the values of any that hold text. */
+$channels
+
+/* MQTT topics. `site` is a string literal, which may be the "%s" of a format. */
+$topics
+
+$constants
+
+$types
+
+#endif

@@ -1,0 +1,82 @@
+/* A frame's body. */
+#include "tw_private.h"
+
+#if USES_CODES
+/* How many codes each column has. */
+$data
+
+/* The range coder. A decoder reads zeros past the end, so none is written there. */
+static void append(tw_coder *coder, uint8_t byte) {
+  if (!byte) {
+    coder->zeros++;
+    return;
+  }
+  for (; coder->zeros; coder->zeros--) tw_put(coder->out, 0);
+  tw_put(coder->out, byte);
+}
+
+/* Adds one to the bytes so far. */
+static void carry(tw_coder *coder) {
+  tw_writer *out = coder->out;
+  if (coder->zeros) {
+    coder->zeros--;
+    append(coder, 1);
+  } else if (out->size <= out->room) {
+    while (!++out->bytes[out->size - 1]) out->size--, coder->zeros++;
+  }
+}
+
+static void narrow(tw_coder *coder, uint32_t unit, uint32_t bottom, uint32_t size) {
+  uint32_t rise = unit * bottom, low = coder->low + rise, span = unit * size;
+  if (low < rise) carry(coder);
+  for (; !(span >> 24) && span; low <<= 8, span <<= 8) append(coder, (uint8_t)(low >> 24));
+  coder->low = low;
+  coder->span = span;
+}
+
+#if USES_CODING_MODEL
+/* Puts a token that takes `size` of 65,536 slots, from `bottom` on. */
+void tw_put_slots(tw_coder *coder, uint32_t bottom, uint32_t size) {
+  narrow(coder, ((coder->span - 65536) >> 16) + 1, bottom, size);
+}
+
+#endif
+/* Puts one of some choices that are all as likely. */
+void tw_put_uniform(tw_coder *coder, uint32_t value, uint32_t choices) {
+  while (choices > 1) {
+    int bits = 0;
+    while ((choices - 1) >> bits >= 4096) bits++;
+    uint32_t digit = value >> bits, digits = ((choices - 1) >> bits) + 1;
+    narrow(coder, (coder->span - digits) / digits + 1, digit, 1);
+    value -= digit << bits;
+    choices -= digit << bits;
+    if (choices >> bits) choices = (uint32_t)1 << bits;
+  }
+}
+
+void tw_put_body(tw_reader *ticks, bool is_mixed, tw_writer *out) {
+  tw_coder coder = {0, 0, out, 0};
+#if USES_CODING_MODEL
+  if (!is_mixed) tw_put_ticks(&coder, ticks);
+#endif
+  while (is_mixed && tw_next_tick(ticks)) {
+    for (unsigned column = 0; column < TW_WIDTH; column++) {
+      tw_put_uniform(&coder, ticks->slot.codes[column], tw_alphabets[column]);
+    }
+  }
+  /* End on the roundest number in the interval. */
+  if (coder.low + (coder.span - 1) < coder.low) carry(&coder);
+  else append(&coder, (uint8_t)((coder.low + 0xFFFFFF) >> 24));
+}
+#else
+void tw_put_body(tw_reader *ticks, bool is_mixed, tw_writer *out) {
+  (void)is_mixed;
+  while (tw_next_tick(ticks)) {
+    for (unsigned column = 0; column < TW_WIDTH; column++) {
+      for (int shift = 0; shift < 32; shift += 8) {
+        tw_put(out, (uint8_t)(ticks->slot.codes[column] >> shift));
+      }
+    }
+  }
+}
+#endif

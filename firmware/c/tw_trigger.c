@@ -1,0 +1,49 @@
+/* When a partial has moved far enough to be sent before the heartbeat. */
+#include "tw_private.h"
+
+enum { USUAL, MISSING, FAR };
+
+/* A feature beyond `lows` or `highs`, as tw_key_of gives them, is far outside the training data.
+ * The rest gives each value of a partial its position on a scale of influence. */
+$data
+
+/* A tick must be sent if a feature goes missing, goes far out or comes back. While one is far out
+ * the scales are not to be trusted, so any change is sent. */
+bool tw_is_alarming(tw_framer *framer, const tw_real *features, bool has_changed) {
+  bool is_alarming = false;
+  for (unsigned index = 0; index < TW_FEATURES; index++) {
+    tw_key key = tw_key_of(features[index]);
+    uint8_t mark = key < lows[index] || key > highs[index] ? FAR : USUAL;
+    if (TW_MISSING(features[index])) mark = MISSING;
+    is_alarming |= mark != framer->marks[index] || (mark == FAR && has_changed);
+    framer->marks[index] = mark;
+  }
+  return is_alarming;
+}
+
+#if USES_CODES
+bool tw_has_moved(const tw_code *codes, const tw_code *sent) {
+  uint32_t left = LIMIT;
+  for (unsigned column = 0; column < TW_WIDTH; column++) {
+    uint32_t one = positions[starts[column] + codes[column]];
+    uint32_t other = positions[starts[column] + sent[column]];
+    uint32_t distance = one > other ? one - other : other - one;
+    if (distance > left) return true;
+    left -= distance;
+  }
+  return false;
+}
+#else
+static double position(const tw_code *codes, unsigned column) {
+  union { uint32_t bits; float value; } both = {codes[column]};
+  return both.value * slopes[column];
+}
+
+bool tw_has_moved(const tw_code *codes, const tw_code *sent) {
+  double distance = 0;
+  for (unsigned column = 0; column < TW_WIDTH; column++) {
+    distance += fabs(position(codes, column) - position(sent, column));
+  }
+  return distance > LIMIT;
+}
+#endif

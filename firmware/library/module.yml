@@ -1,0 +1,3 @@
+name: thinwire
+build:
+  cmake: .

@@ -1,0 +1,154 @@
+"""Each family's frames in C are Python's, on the host and on emulated microcontrollers."""
+
+import warnings
+from functools import cache
+
+import numpy as np
+import pytest
+
+from benchmarks.firmware.boards import Board, Bridge, play
+from tests import sensors
+from tests.conformance import datasets
+from tests.conformance.families import FAMILIES
+from tests.factoring.neural import tiny
+from tests.factoring.neural.tiny import quick_compilation  # noqa: F401
+from tests.firmware.twins import TARGETS, assert_twins, built, rough, steady, with_part
+from thinwire import export, train
+from thinwire.operators.frames.curves.learning import learn_curves
+from thinwire.operators.frames.header import MIXED_RADIX, REPEAT
+from thinwire.operators.models.intervals import IntervalEncoder
+
+EXTREMES = [0.0, -0.0, np.inf, -np.inf, np.nan, 3.4e38, -3.4e38, 1e-45, -1e-45, 1e-36, 1e31]
+
+
+def family(name, task):
+    """The device with a text channel."""
+    data = datasets.simulated()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        bundle = FAMILIES[name][0](data, task).bundle(data.table(task))
+    return bundle, "b", data.table(task).values
+
+
+def of_sensors(**keys):
+    return sensors.bundle(**keys), "a", sensors.slow(sensors.rows(), 3)
+
+
+def with_curves():
+    """Its last column has so many codes that their low bits are sent apart."""
+    bundle, node, rows = of_sensors()
+    part = bundle.parts[node]
+    values = rows.select(it.name for it in part.features).to_numpy().T
+    edges = (*part.encoder.edges[:-1], np.linspace(values[-1].min(), values[-1].max(), 1500))
+    encoder = IntervalEncoder(edges, (*part.encoder.codes[:-1], np.arange(1501) + 1))
+    curves = learn_curves(encoder.encode(values), encoder.alphabets, np.arange(len(rows)) == 0)
+    return with_part(bundle, node, encoder=encoder, tables=curves), node, rows
+
+
+@cache
+def perceptron(**settings):
+    settings = tiny.TINY | {"widths": (12, 7), "epochs": 3, "int8": True} | settings
+    return train(tiny.pipeline(), tiny.rows(), model="mlp", **settings), "a", tiny.rows()
+
+
+def only_scaling():
+    bundle, node, rows = perceptron(bits=8)
+    return (
+        with_part(bundle, node, encoder=bundle.parts[node].encoder.scaling, tables=None),
+        node,
+        rows,
+    )
+
+
+ON_CHANGE = {"send": "on_change", "max_delay": "120ms", "heartbeat": "1s"}
+EVERYWHERE = {
+    "xgboost": lambda: family("xgboost_categories", "multiclass"),
+    "curves": with_curves,
+    "linear sums": lambda: family("ridge", "regression"),
+    "int8 perceptron": lambda: perceptron(bits=8),
+    "trees within a tolerance": lambda: of_sensors(tolerance=0.4, **ON_CHANGE),
+    "sums within a tolerance": lambda: of_sensors(kind="linear", tolerance=0.3, **ON_CHANGE),
+    "on change below a gateway": lambda: (
+        sensors.bundle(parents={"b": "a"}, **ON_CHANGE),
+        "b",
+        sensors.slow(sensors.rows(), 40),
+    ),
+}
+# These differ from those above only in their data, or in a few lines.
+ON_THE_HOST = {
+    "lightgbm": lambda: family("lightgbm_zero_as_missing", "regression"),
+    "scikit-learn": lambda: family("histogram_boosting", "binary"),
+    "linear terms": lambda: family("linear", "multiclass"),
+    "perceptron that sends floats": lambda: perceptron(bits=32),
+    "a network's inputs": only_scaling,
+}
+
+
+@cache
+def case(name):
+    """A bundle and its node, and recorded values with runs of equal rows among them."""
+    bundle, node, columns = (EVERYWHERE | ON_THE_HOST)[name]()
+    part = bundle.parts[node]
+    known = {feature.name for feature in part.features}
+    values = np.stack(
+        [
+            np.array(columns[it.name])[:700] if it.name in known else np.zeros(700)
+            for it in part.channels
+        ]
+    ).astype(float)
+    values[:, 20:85] = values[:, 20:21]
+    return bundle, node, values
+
+
+def around_thresholds(part):
+    """For each channel, the float32 values on and beside each threshold, and extreme ones."""
+    trials = dict.fromkeys((it.name for it in part.channels), np.arange(-1, 9, 0.5))
+    if isinstance(part.encoder, IntervalEncoder):
+        for feature, edges in zip(part.features, part.encoder.edges, strict=True):
+            near = edges.clip(-3e38, 3e38).astype(np.float32)
+            sides = [np.nextafter(near, np.float32(it)) for it in (-np.inf, np.inf)]
+            trials[feature.channel] = np.concatenate([near, *sides])
+    random, longest = np.random.default_rng(0), max(map(len, trials.values())) + len(EXTREMES)
+    return np.stack(
+        [random.permutation(np.resize([*it, *EXTREMES], longest)) for it in trials.values()]
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [(name, it) for name in EVERYWHERE for it in TARGETS]
+    + [(name, "host") for name in ON_THE_HOST],
+)
+def test_frames_are_pythons_byte_for_byte(name, target, tmp_path):
+    bundle, node, values = case(name)
+    part = bundle.parts[node]
+    recorded, trials = rough(part, values), steady(part, around_thresholds(part))
+    later_ns = recorded.times_ns[-1] + 10**9 - trials.times_ns[0]
+    readings = type(recorded)(
+        "site",
+        np.append(recorded.times_ns, trials.times_ns + later_ns),
+        recorded.channels,
+        np.hstack([recorded.values, trials.values]),
+        np.hstack([recorded.gone, np.zeros(trials.values.shape, bool)]),
+    )
+    flags = np.bitwise_or.reduce(
+        [it[0] for it in assert_twins(bundle, node, readings, tmp_path, target)]
+    )
+    assert flags | MIXED_RADIX | REPEAT >= 0x7D, "some frames skip, lack channels, or are absent"
+
+
+@pytest.mark.parametrize(
+    "name", ["xgboost", "curves", "int8 perceptron", "sums within a tolerance"]
+)
+def test_the_memory_that_export_prints_is_enough_and_not_far_off(name, tmp_path):
+    bundle, node, values = case(name)
+    facts, firmware = export(bundle, node, tmp_path / node), built(bundle, node, tmp_path, "m0")
+    with Board(firmware, tmp_path) as board:
+        board.begin_in_memory(facts["least_outbox_bytes"])
+        play(board, rough(bundle.parts[node], values), Bridge())
+        assert board.counts()["ticks_lost"] == 0
+        state, stack = board.state_bytes(), board.stack_bytes()
+    code = firmware.flash_bytes() - facts["data_bytes"]
+    print(name, code, state, stack, facts)
+    assert code <= facts["code_bytes"] <= 1.25 * code
+    assert state + stack <= facts["ram_bytes"] <= 1.25 * (state + stack)
