@@ -1,5 +1,7 @@
 """`thinwire train`."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,20 @@ from thinwire.cli.reports import cost_figures, describe_cost, describe_targets, 
 from thinwire.operators.errors import UserError
 
 _DEAD_SHOWN = 3
+_UNEVEN = 1.5
+"""Classes are uneven if the commonest has this many times the rows of the rarest."""
+
+
+def class_weights(text: str) -> str | dict[str, float]:
+    """Read "balanced" or "fault=10,worn=2"."""
+    if text == "balanced":
+        return text
+    entries = [entry.rpartition("=") for entry in text.split(",")]
+    with suppress(ValueError):
+        weights = {name.strip(): float(weight) for name, _, weight in entries if name}
+        if len(weights) == len(entries):
+            return weights
+    raise ValueError(f'expected "balanced", or weights such as fault=10,worn=2; got "{text}".')
 
 
 @thinwire_command
@@ -20,16 +36,23 @@ _DEAD_SHOWN = 3
 @option("-o", "--output", type=PATH, required=True, help="The bundle to write.")
 @option(
     "--model",
-    default="xgboost",
+    default="auto",
     metavar="KIND",
-    help="xgboost, forest, tree, linear; or a network: mlp, lstm, conv, ppr.",
+    help="auto, xgboost, forest, tree, linear; or a network: mlp, lstm, conv, ppr.",
 )
 @option("--test", type=PATH, multiple=True, help="Score on this recording, not on held-out rows.")
 @option(
     "--holdout",
-    type=click.Choice(["time", "site"]),
-    default="time",
-    help="Hold out blocks of time, or whole sites.",
+    type=click.Choice(["auto", "time", "site", "stretch", "blocks"]),
+    default="auto",
+    help="Hold out later rows, whole sites, whole stretches of one label, or scattered blocks.",
+)
+@option("--refit/--no-refit", default=True, help="After scoring, fit again to all rows.")
+@option(
+    "--class-weights",
+    type=class_weights,
+    metavar="balanced|CLASS=X,...",
+    help="Make some classes count for more.",
 )
 @option(
     "--predict",
@@ -72,6 +95,7 @@ def describe_training(report: dict[str, Any]) -> str:
     rows = ", ".join(f"{count:,} {part}" for part, count in scores["rows"].items())
     lines = [f"{report['model']}. Rows, held out by {scores['holdout']}: {rows}."]
     lines += describe_cost(report)
+    lines += _choices(scores, show)
     if left_out := {cause: count for cause, count in scores["left_out"].items() if count}:
         causes = (f"{count:,} {cause.replace('_', ' ')}" for cause, count in left_out.items())
         lines.append(f"Left out: {', '.join(causes)}.")
@@ -90,20 +114,56 @@ def describe_training(report: dict[str, Any]) -> str:
         *((f"test, {channel} dead", show(dead[channel])) for channel in costliest[:_DEAD_SHOWN]),
         ("validation", show(scores["validation"])),
     ]
-    lines += ["", table(("rows", "RMSE" if metric == "rmse" else metric), results)]
+    lines += ["", *_verdict(scores, show), ""]
+    lines.append(table(("rows", "RMSE" if metric == "rmse" else metric), results))
     if scores["classes"]:
         header = ("class", "training rows", "test rows", "recall", "precision")
+        extras = ("f1", "auc") if _is_uneven(scores) else ()
         by_class = [
             (
                 own["class"],
                 *(f"{own['rows'][part]:,}" for part in ("training", "test")),
                 *(show(own[key]) for key in ("recall", "precision")),
+                *("-" if own[key] is None else f"{own[key]:.3f}" for key in extras),
             )
             for own in scores["classes"]
         ]
-        lines += ["", table(header, by_class)]
+        lines += ["", table((*header, *map(str.upper, extras)), by_class)]
     if (offload := report.get("offload", {})).get("shares"):
         shares = offload["shares"] | {"policy": None}
         places = [(it, show(offload["accuracy"][it]), show(shares[it])) for it in shares]
         lines += ["", table(("made at", "test accuracy", "share, on a simulated link"), places)]
     return "\n".join(lines)
+
+
+def _choices(scores: dict[str, Any], show: Callable[[float], str]) -> list[str]:
+    """Say why `auto` chose its model, and whether the model then learnt from more rows."""
+    lines = []
+    if len(scores["candidates"]) > 1:
+        best, other = scores["candidates"]
+        tie = best["wire"] and f", a tie, and {best['wire']:.1f} wire bytes to {other['wire']:.1f}"
+        lines.append(
+            f"Chose {best['model']} over {other['model']}: {show(best['validation'])} against "
+            f"{show(other['validation'])} on the validation rows{tie or ''}."
+        )
+    if scores["refitted"]:
+        lines.append("Once chosen, the model was fitted again to the whole recording.")
+    return lines
+
+
+def _verdict(scores: dict[str, Any], show: Callable[[float], str]) -> list[str]:
+    """Give the score with its uncertainty, and whatever speaks against trusting it."""
+    lines = []
+    if interval := scores["interval"]:
+        name = "RMSE" if scores["metric"] == "rmse" else "Accuracy"
+        low, high = map(show, interval)
+        lines.append(f"{name}: {show(scores['test'])}, with a 95% interval of {low} to {high}.")
+        if _is_uneven(scores) and None not in (scores["f1"], scores["auc"]):
+            whose = "of the rarer class" if len(scores["classes"]) == 2 else "as a mean of classes"
+            lines.append(f"F1 is {scores['f1']:.3f} and AUC {scores['auc']:.3f}, {whose}.")
+    return [*lines, *scores["cautions"].values()]
+
+
+def _is_uneven(scores: dict[str, Any]) -> bool:
+    counts = [sum(own["rows"].values()) for own in scores["classes"]]
+    return bool(counts) and max(counts) >= _UNEVEN * min(counts)

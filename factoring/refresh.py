@@ -102,8 +102,9 @@ def refresh(
     refreshed = within_flash(trainer(kind, current.pipeline)(task, **settings))
     recorded = frame_sample(rows.table)
     refreshed = advised(calibrated(refreshed, recorded, task.training, task.validation), recorded)
-    refreshed.cloud.report["training"] = {"model": kind} | training_report(task, refreshed)
     test = rows.parts.test
+    unseen = replace(task, test=task.test.take(rows.is_new[test]))
+    refreshed.cloud.report["training"] = {"model": kind} | training_report(unseen, refreshed)
     models = (current, refreshed)
     checks = compare(task, models, rows.measured[test], rows.is_new[test], max_forgetting)
 
@@ -176,6 +177,7 @@ class _Rows:
         self, bundle: Bundle, tables: list[FeatureTable], teacher: Bundle | None, seed: int
     ) -> None:
         self._classes, self._seed = bundle.cloud.output.classes, seed
+        self._class_weights = bundle.cloud.report["training"].get("class_weights")
         blank = [np.full(len(it), np.nan) if it.target is None else it.target for it in tables]
         self.table = table = stacked(
             [replace(it, target=own) for it, own in zip(tables, blank, strict=True)]
@@ -204,8 +206,9 @@ class _Rows:
     def task(self) -> Task:
         table, parts = replace(self.table, target=self._targets), self.parts
         cut = map(table.take, (parts.training, parts.validation, parts.test))
-        left_out = self._left_out | {"overlapping": parts.overlapping}
-        return Task(next(cut), next(cut), next(cut), self._classes, "time", left_out, self._seed)
+        left_out = self._left_out | {"overlapping": len(parts.overlapping)}
+        task = Task(next(cut), next(cut), next(cut), self._classes, parts.way, left_out, self._seed)
+        return replace(task, class_weights=self._class_weights)
 
     def counts(self) -> dict[str, int]:
         measured = int((self._usable & self.measured).sum())
@@ -245,23 +248,27 @@ class _Rows:
             self._targets[~self.measured] = self._codes[answers] if self._classes else answers
 
     def _hold_out(self, tables: list[FeatureTable]) -> None:
-        """Cut each recording by itself, so that the old one is cut as `train` cut it."""
+        """Cut each recording into blocks, so that the model learns from the latest rows too.
+
+        The current model was fitted to all the old rows. Those that the two are compared on are
+        therefore training rows as well.
+        """
         cuts = []
         for own in (self.is_new, ~self.is_new)[: len(tables)]:
             rows = np.flatnonzero(own & self._usable)
             # Rows with a target are a class apart, so that some are held out however few.
             kinds = np.unique(self._targets[rows] * bool(self._classes), return_inverse=True)[1]
             kinds = np.unique(2 * kinds + self.measured[rows], return_inverse=True)[1]
-            cuts.append(hold_out(self.table, rows, kinds, seed=self._seed))
+            cuts.append(hold_out(self.table, rows, kinds, by="blocks", seed=self._seed))
         if len(cuts[0].test) < LEAST_ROWS:
             raise UserError(
                 f"the new recording leaves {len(cuts[0].test)} rows to compare the models on; "
                 f"expected at least {LEAST_ROWS}. Record for longer."
             )
-        names = ("training", "validation", "test")
+        cuts[1:] = [replace(it, training=np.union1d(it.training, it.test)) for it in cuts[1:]]
+        names = ("training", "validation", "test", "overlapping")
         self.parts = replace(
             cuts[0],
-            overlapping=sum(cut.overlapping for cut in cuts),
             **{name: np.concatenate([getattr(cut, name) for cut in cuts]) for name in names},
         )
 

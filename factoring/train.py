@@ -1,6 +1,6 @@
 """From recordings to a scored bundle."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pkgutil import resolve_name
 from typing import Any
@@ -9,17 +9,17 @@ from thinwire.bundle.bundle import Bundle
 from thinwire.bundle.pipeline import Pipeline, PipelineLike
 from thinwire.factoring.neural.kinds import prepare_pipeline
 from thinwire.factoring.offload.exits import learning_pipeline, train_exits
-from thinwire.factoring.splitting.flash import with_flash, within_flash
-from thinwire.factoring.table import FeatureTable
+from thinwire.factoring.splitting.flash import too_large, with_flash, within_flash
 from thinwire.factoring.targets.each import Each
 from thinwire.factoring.tolerance.calibration import calibrated_for
 from thinwire.factoring.tolerance.savings import advised
 from thinwire.factoring.training.scores import training_report
-from thinwire.factoring.training_task import Task, prepare_task
+from thinwire.factoring.training_task import ClassWeights, Task, Trained, prepare_task
 from thinwire.operators.errors import UserError, suggest
 from thinwire.recordings.recording import RecordingsLike
 
 KINDS = {
+    "auto": "training.auto:train_auto",
     "xgboost": "training.boosting:train_xgboost",
     "forest": "training.sklearn_models:train_forest",
     "tree": "training.sklearn_models:train_tree",
@@ -39,10 +39,12 @@ def train(
     pipeline: PipelineLike,
     recordings: RecordingsLike,
     *,
-    model: str = "xgboost",
+    model: str = "auto",
     test: RecordingsLike | None = None,
-    holdout: str = "time",
+    holdout: str = "auto",
     predict: str | None = None,
+    class_weights: ClassWeights = None,
+    refit: bool = True,
     seed: int = 0,
     exits: bool = False,
     flash: str | int | None = None,
@@ -50,20 +52,20 @@ def train(
 ) -> Bundle:
     """Train a model and split it. Its scores are in `bundle.cloud.report["training"]`.
 
-    Rows are held out in blocks of "time" or by "site"; `test` replaces the test part. `predict`
-    is "classes" or "number", and by default follows the target. `settings` go to the kind.
+    `holdout` says which rows are held out, and `test` replaces the test part. With `refit`, the
+    model then learns from all rows but those of `test`. `predict` is "classes" or "number", and by
+    default follows the target. `class_weights` is "balanced", or a weight for some classes.
     `exits` stands for `offload = "learnt"`, with which a network gets early exits, and `flash`
-    for the key of that name.
+    for the key of that name. `settings` go to the kind.
     """
-    holding = {"test": test, "holdout": holdout, "predict": predict, "seed": seed}
+    holding: dict[str, Any] = {"test": test, "holdout": holdout, "predict": predict, "seed": seed}
+    holding["class_weights"] = class_weights
     pipeline = learning_pipeline(with_flash(pipeline, flash), model, exits)
     if len(pipeline.recording.targets) > 1:
         each = each_target(pipeline, recordings, model, settings)
-        return each.train(train, model=model, **holding, **settings)
-    fit, task, recorded = prepare(pipeline, recordings, model, settings, **holding)
-    bundle = advised(calibrated_for(task, within_flash(fit(task))), recorded)
-    bundle.cloud.report["training"] = {"model": model} | training_report(task, bundle)
-    return bundle
+        return each.train(train, model=model, refit=refit, **holding, **settings)
+    fit, task = prepare(pipeline, recordings, model, settings, **holding)
+    return finished(task, fit(task), model, refit)
 
 
 def each_target(
@@ -74,6 +76,38 @@ def each_target(
     is_network = KINDS[model].startswith("neural.")
     windowed = prepare_pipeline(pipeline, model, settings) if is_network else pipeline
     return Each(pipeline, windowed, recordings)
+
+
+def finished(
+    task: Task,
+    chosen: Bundle,
+    model: str,
+    refit: bool,
+    is_allowed: Callable[[Bundle], bool] = lambda _: True,
+) -> Bundle:
+    """Fit a chosen model again to all rows, calibrate it, and give it its scores.
+
+    The chosen one stays if the new one is not allowed, or is too large for a node.
+    """
+    assert task.framed is not None
+    refitted = None
+    if refit and isinstance(chosen, Trained):
+        refitted = calibrated_for(task, chosen.again(task.whole()))
+        if too_large(refitted) or not is_allowed(refitted):
+            refitted = None
+    # A plain bundle lets go of the rows that a trained one keeps.
+    plain = Bundle(chosen.pipeline, chosen.parts, chosen.cloud)
+    bundle = advised(refitted or calibrated_for(task, within_flash(plain)), task.framed)
+    model = kind_of(chosen, model)
+    choice = {"model": model, "candidates": chosen.cloud.report.pop("candidates", [])}
+    bundle.cloud.report["training"] = choice | training_report(task, chosen, refitted)
+    return bundle
+
+
+def kind_of(bundle: Bundle, model: str) -> str:
+    """Return the kind of model that was asked for or, for "auto", the one that it chose."""
+    candidates = bundle.cloud.report.get("candidates")
+    return str(candidates[0]["model"]) if candidates else model
 
 
 def check_kind(model: str) -> None:
@@ -97,13 +131,11 @@ def prepare(
     model: str,
     settings: Mapping[str, Any],
     **holding: Any,
-) -> tuple["partial[Bundle]", Task, FeatureTable]:
-    """Return the function that trains a kind, its task, and the rows to measure bytes on."""
+) -> tuple["partial[Bundle]", Task]:
+    """Return the function that trains a kind, and its task."""
     check_kind(model)
     pipeline = learning_pipeline(pipeline, model, exits=False)
     fit = partial(trainer(model, pipeline), **settings)
     if KINDS[model].startswith("neural."):
         pipeline = prepare_pipeline(pipeline, model, settings)
-    task = prepare_task(pipeline, recordings, **holding)
-    assert task.framed is not None
-    return fit, task, task.framed
+    return fit, prepare_task(pipeline, recordings, **holding)

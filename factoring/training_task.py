@@ -1,23 +1,29 @@
 """What every kind of model is trained on: three tables, and what is to be predicted."""
 
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from numbers import Real
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from thinwire.bundle.bundle import Bundle
 from thinwire.bundle.pipeline import Pipeline, PipelineLike, load_pipeline
-from thinwire.factoring.measure import frame_rows
+from thinwire.factoring.measure import frame_rows, spread
 from thinwire.factoring.table import FeatureTable, feature_table, is_whole
 from thinwire.factoring.training.holdout import hold_out
 from thinwire.operators.blocks import Bools, Floats, Ints
 from thinwire.operators.errors import UserError, suggest
-from thinwire.operators.models.output import Label
+from thinwire.operators.models.output import Label, plain_label
 from thinwire.recordings.recording import RecordingsLike, open_recording
 
 GOALS = ("classes", "number")
 MAX_CLASSES = 256
 MAX_GUESSED_CLASSES = 20
+
+ClassWeights: TypeAlias = str | Mapping[Any, float] | None
+"""Either "balanced", or the weights of some classes. The others weigh 1."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,45 @@ class Task:
     framed: FeatureTable | None = None
     """Frames of the whole recording, to measure bytes on. The parts would count too many headers,
     since their frames are cut short wherever rows are held out or have no target."""
+    overlapping: FeatureTable | None = None
+    """The rows between the parts."""
+    has_own_test: bool = False
+    """Whether the test rows are a recording of their own, which nothing may learn from."""
+    class_weights: ClassWeights = None
+
+    def weights(self, answers: NDArray[Any]) -> Floats | None:
+        """Return how much each row counts, 1 on average, or None if all count the same."""
+        if self.class_weights is None or self.classes is None:
+            return None
+        if isinstance(self.class_weights, str):
+            by_class = 1 / np.bincount(answers[answers >= 0], minlength=len(self.classes)).clip(1)
+        else:
+            given = {plain_label(label): it for label, it in self.class_weights.items()}
+            by_class = np.array([given.get(plain_label(label), 1.0) for label in self.classes])
+        weights = np.append(by_class, by_class.min())[answers]
+        return np.asarray(weights / weights.mean())
+
+    def whole(self) -> "Task":
+        """Return the task with every row of the recording among its training rows."""
+        parts = [self.training, self.validation, self.overlapping]
+        table = _merged([it for it in [*parts, *[self.test] * (not self.has_own_test)] if it])
+        if self.classes is not None and not (known := self.answers(table) >= 0).all():
+            table = table.take(known)
+        return replace(self, training=table)
+
+    def sampled(self, most: int) -> "Task":
+        """Return the task with about `most` training rows, unless that would save little."""
+        if len(self.training) <= 2 * most:
+            return self
+
+        def sample(table: FeatureTable, most: int) -> FeatureTable:
+            rows = spread(len(table), most)
+            if self.classes is not None:
+                rows = np.union1d(rows, np.unique(self.answers(table), return_index=True)[1])
+            return table.take(rows)
+
+        training, validation = sample(self.training, most), sample(self.validation, most // 4)
+        return replace(self, training=training, validation=validation)
 
     def answers(self, table: FeatureTable) -> NDArray[Any]:
         """Return each row's number, or its index in `classes`, or -1 if it is not one of them."""
@@ -55,13 +100,22 @@ class Task:
         return matrix
 
 
+class Trained(Bundle):
+    """A bundle that can fit its model to other rows, with all that it chose on validation rows."""
+
+    def __init__(self, bundle: Bundle, again: Callable[[Task], Bundle]) -> None:
+        super().__init__(bundle.pipeline, bundle.parts, bundle.cloud)
+        self.again = again
+
+
 def prepare_task(
     pipeline: PipelineLike,
     recordings: RecordingsLike,
     *,
     test: RecordingsLike | None = None,
-    holdout: str = "time",
+    holdout: str = "auto",
     predict: str | None = None,
+    class_weights: ClassWeights = None,
     seed: int = 0,
 ) -> Task:
     """Compute the features, hold rows out, and learn any normalisation from the rest."""
@@ -82,8 +136,8 @@ def prepare_task(
     parts = hold_out(table, rows, classes, by=holdout, with_test=test is None, seed=seed)
 
     table = table.normalised(parts.training)
-    training, validation, tested, framed = _share_out(
-        table, parts.training, parts.validation, parts.test, frame_rows(table)
+    training, validation, tested, overlapping, framed = _share_out(
+        table, parts.training, parts.validation, parts.test, parts.overlapping, frame_rows(table)
     )
     if test is not None:
         tested = feature_table(pipeline, test, like=training)
@@ -94,14 +148,60 @@ def prepare_task(
             f'the target "{pipeline.recording.target}" is "{names[0]}" in every training row, so '
             "there is nothing to learn. Record the other cases too."
         )
-    left_out["overlapping"] = parts.overlapping
-    task = Task(training, validation, tested, names, holdout, left_out, seed, framed)
+    left_out["overlapping"] = len(overlapping)
+    task = Task(
+        *(training, validation, tested, names, parts.way, left_out, seed, framed, overlapping),
+        has_own_test=test is not None,
+        class_weights=_checked_weights(class_weights, names),
+    )
     if names and (task.answers(task.validation) < 0).all():
         raise UserError(
             "no class of the validation rows is among the training rows. Use --holdout time, or "
             "record each class for longer and at more sites."
         )
     return task
+
+
+def _checked_weights(weights: ClassWeights, classes: tuple[Label, ...] | None) -> ClassWeights:
+    if weights is None or (weights == "balanced" and classes):
+        return weights
+    if classes is None:
+        raise UserError("--class-weights: the target is a number. Leave the option out.")
+    if not isinstance(weights, Mapping):
+        raise UserError(
+            f'--class-weights: expected "balanced", or weights such as {classes[-1]}=10; '
+            f"got {weights!r}."
+        )
+    known = [str(plain_label(label)) for label in classes]
+    for label, weight in weights.items():
+        if str(plain_label(label)) not in known:
+            hint = suggest(str(label), known) or f" There are {', '.join(known[:20])}."
+            raise UserError(f'--class-weights: there is no class "{label}".{hint}')
+        if not isinstance(weight, Real) or not 1e-6 <= float(weight) <= 1e6:
+            raise UserError(
+                f'--class-weights: expected a number from 1e-6 to 1e6 for "{label}", '
+                f"got {weight!r}."
+            )
+    return {str(label): float(weight) for label, weight in weights.items()}
+
+
+def _merged(tables: list[FeatureTable]) -> FeatureTable:
+    """Put parts of one table together again, in site and time order."""
+    sites = np.concatenate([table.site_index for table in tables])
+    ticks = np.concatenate([table.ticks for table in tables])
+    first, order = tables[0], np.lexsort((ticks, sites))
+
+    def joined(columns: Iterable[Any]) -> Any:
+        return np.concatenate(list(columns))[order]
+
+    return replace(
+        first,
+        site_index=sites[order],
+        ticks=ticks[order],
+        values={name: joined(it.values[name] for it in tables) for name in first.values},
+        present={name: joined(it.present[name] for it in tables) for name in first.present},
+        target=joined(it.target for it in tables),
+    )
 
 
 def _share_out(table: FeatureTable, *parts: Ints) -> list[FeatureTable]:

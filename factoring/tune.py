@@ -17,7 +17,7 @@ Besides the keys that `train` gives it, a tuned bundle's report has `tuning`:
     loss                  this bundle's, on the test rows
 
 Bytes are those of frames of the whole recording, but for the `test` bytes when the test rows are a
-recording of their own.
+recording of their own. Trials have not been fitted again to all rows.
 """
 
 from collections.abc import Callable
@@ -31,14 +31,14 @@ from thinwire.bundle.pipeline import PipelineLike
 from thinwire.factoring.measure import measure_bytes
 from thinwire.factoring.offload.exits import learning_pipeline
 from thinwire.factoring.splitting.flash import stored_bytes, with_flash
-from thinwire.factoring.tolerance.savings import advised
-from thinwire.factoring.train import check_kind, each_target, prepare
+from thinwire.factoring.train import check_kind, each_target, finished, kind_of, prepare, trainer
+from thinwire.factoring.training.boosting import boost_once
 from thinwire.factoring.training.scores import predictions, score, training_report
-from thinwire.factoring.training_task import Task
+from thinwire.factoring.training_task import ClassWeights, Task
 from thinwire.factoring.tuning.features import sent_features
 from thinwire.factoring.tuning.networks import NetworkSpace, with_one_teacher
 from thinwire.factoring.tuning.search import Limit, Search, Space, Trial
-from thinwire.factoring.tuning.trees import FeatureSpace, TreeSpace, boost_once
+from thinwire.factoring.tuning.trees import FeatureSpace, TreeSpace
 from thinwire.operators.errors import UserError
 from thinwire.recordings.recording import RecordingsLike
 
@@ -49,13 +49,15 @@ def tune(
     pipeline: PipelineLike,
     recordings: RecordingsLike,
     *,
-    model: str = "xgboost",
+    model: str = "auto",
     max_loss: float | None = None,
     max_wire: float | None = None,
     max_bytes: float | None = None,
     test: RecordingsLike | None = None,
-    holdout: str = "time",
+    holdout: str = "auto",
     predict: str | None = None,
+    class_weights: ClassWeights = None,
+    refit: bool = True,
     seed: int = 0,
     exits: bool = False,
     flash: str | int | None = None,
@@ -72,12 +74,15 @@ def tune(
     goal = _goal(max_loss, max_wire, max_bytes)
     check_kind(model)
     pipeline = learning_pipeline(with_flash(pipeline, flash), model, exits)
-    holding = {"test": test, "holdout": holdout, "predict": predict, "seed": seed}
+    holding: dict[str, Any] = {"test": test, "holdout": holdout, "predict": predict, "seed": seed}
+    holding["class_weights"] = class_weights
     if len(pipeline.recording.targets) > 1:
         limits = {"max_loss": max_loss, "max_wire": max_wire, "max_bytes": max_bytes}
         each = each_target(pipeline, recordings, model, settings)
-        return each.tune(tune, model=model, progress=progress, **limits, **holding, **settings)
-    train, task, recorded = prepare(pipeline, recordings, model, settings, **holding)
+        options = limits | holding | settings
+        return each.tune(tune, model=model, refit=refit, progress=progress, **options)
+    train, task = prepare(pipeline, recordings, model, settings, **holding)
+    assert task.framed is not None
     counter = count()
 
     def advance(*_: object) -> None:
@@ -87,16 +92,24 @@ def tune(
 
     advance()
     untuned, train = with_one_teacher(task, train)
-    space = _space(model, task, train, untuned, goal.size)
-    search = Search(task, recorded, space, goal, advance)
+    if (kind := kind_of(untuned, model)) != model:
+        train = trainer(kind, task.training.pipeline)
+    space = _space(kind, task, train, untuned, goal.size)
+    search = Search(task, task.framed, space, goal, advance)
     best = search.run(untuned)
     if best is None:
         raise _nothing_fits(goal, search.trials)
-    report = advised(best.bundle, recorded).cloud.report
-    report["training"] = {"model": model} | training_report(task, best.bundle)
-    report["tuning"] = {"max_loss": max_loss, "max_wire": max_wire, "max_bytes": max_bytes}
-    report["tuning"] |= _report(search, best, test is not None)
-    return best.bundle
+    tuning = {"max_loss": max_loss, "max_wire": max_wire, "max_bytes": max_bytes}
+    tuning |= _report(search, best)
+    candidates = untuned.cloud.report.pop("candidates", [])
+
+    def fits(bundle: Bundle) -> bool:
+        return bool(bundle.cloud.report["bytes"][goal.size] <= goal.max_bytes)
+
+    bundle = finished(task, best.fitted, kind, refit, fits)
+    bundle.cloud.report["training"]["candidates"] = candidates
+    bundle.cloud.report["tuning"] = tuning
+    return bundle
 
 
 def _goal(max_loss: float | None, max_wire: float | None, max_bytes: float | None) -> Limit:
@@ -151,11 +164,13 @@ def _nothing_fits(goal: Limit, trials: list[Trial]) -> UserError:
     )
 
 
-def _report(search: Search[Any], best: Trial, has_own_test: bool) -> dict[str, Any]:
+def _report(search: Search[Any], best: Trial) -> dict[str, Any]:
     """Score every trial on the test rows, now that the choice is made."""
     task, trials = search.task, search.trials
     sent = [
-        (measure_bytes(it.bundle, task.test) if has_own_test else it.bundle.cloud.report)["bytes"]
+        (measure_bytes(it.bundle, task.test) if task.has_own_test else it.bundle.cloud.report)[
+            "bytes"
+        ]
         for it in trials
     ]
     rows = [_row(search, trial, own) for trial, own in zip(trials, sent, strict=True)]

@@ -15,10 +15,13 @@ from thinwire.bundle.pipeline import Pipeline, PipelineLike, load_pipeline
 from thinwire.factoring.neural import architectures
 from thinwire.factoring.neural.architectures import Architecture, perceptron
 from thinwire.factoring.neural.inputs import learn_inputs
-from thinwire.factoring.neural.layers import Network
+from thinwire.factoring.neural.layers import Network, Weights
 from thinwire.factoring.neural.settings import Settings, check_range, refusal
 from thinwire.factoring.neural.wiring import wire
-from thinwire.factoring.training_task import Task
+from thinwire.factoring.table import FeatureTable
+from thinwire.factoring.training.scores import teacher_scores
+from thinwire.factoring.training_task import Task, Trained
+from thinwire.operators.blocks import Floats
 from thinwire.operators.errors import UserError
 from thinwire.operators.models.networks import FLOAT_BITS
 from thinwire.operators.models.output import Label
@@ -192,7 +195,7 @@ def train_network(
     """
     require_extra()
     from thinwire.factoring.neural.hierarchy import Hierarchy
-    from thinwire.factoring.neural.loop import Goal, fit
+    from thinwire.factoring.neural.loop import Goal, Trainer
 
     settings = default_settings(task, kind).changed(choices)
     for_teacher = {"teacher_features": teacher_features, "teacher_classes": teacher_classes}
@@ -202,37 +205,52 @@ def train_network(
     devices = [owner for owner in inputs if owner]
     top = wire(table.pipeline, devices, settings, *_default_link(task, kind, len(devices)))
 
-    teach, taught = None, None
-    if teacher is not None:
-        from thinwire.factoring.neural.teacher import read_teacher, soft_labels
-
-        if isinstance(teacher, str) and teacher == OUR_TEACHER:
-            teacher = train_teacher(task, architecture.windows, epochs=settings.epochs)
-        ready = read_teacher(
-            teacher,
-            table,
-            allow_pickle=allow_pickle,
-            features=teacher_features,
-            classes=teacher_classes,
-            task_classes=task.classes,
-        )
-        if save_teacher is not None:
-            ready.save(save_teacher)
-        teach = partial(soft_labels, ready, classes=task.classes)
-        taught = {
-            "model": ready.cloud.report.get("model"),
-            "id": ready.id,
-            "file": None if save_teacher is None else Path(save_teacher).name,
-        }
-
+    teach, taught = teaching(
+        task,
+        teacher,
+        lambda: train_teacher(task, architecture.windows, epochs=settings.epochs),
+        save_teacher,
+        allow_pickle=allow_pickle,
+        features=teacher_features,
+        classes=teacher_classes,
+    )
     model = Hierarchy(table, inputs, top, architecture, settings, Goal.of(task, teach))
-    bundle = model.bundle(fit(model, task, settings, teach), table)
-    bundle.cloud.report["network"] |= {
-        "settings": settings.plain(),
-        "teacher": taught,
-        "onnxruntime": version("onnxruntime"),
+    trainer = Trainer(model, task, settings, teach)
+    weights = trainer.fit()
+    facts = {"settings": settings.plain(), "teacher": taught, "onnxruntime": version("onnxruntime")}
+
+    def exported(weights: Weights, task: Task) -> Bundle:
+        bundle = model.bundle(weights, task.training)
+        bundle.cloud.report["network"] |= facts
+        return bundle
+
+    return Trained(exported(weights, task), lambda to: exported(trainer.carry_on(weights, to), to))
+
+
+def teaching(
+    task: Task,
+    teacher: object,
+    train_ours: Callable[[], Bundle],
+    save_to: str | PathLike[str] | None,
+    **reading: Any,
+) -> tuple[Callable[[FeatureTable], Floats] | None, dict[str, Any] | None]:
+    """Return what gives a teacher's answers, and what the report says of it. Both may be None."""
+    if teacher is None:
+        return None, None
+    from thinwire.factoring.neural.teacher import read_teacher, soft_labels
+
+    if isinstance(teacher, str) and teacher == OUR_TEACHER:
+        teacher = train_ours()
+    ready = read_teacher(teacher, task.training, task_classes=task.classes, **reading)
+    if save_to is not None:
+        ready.save(save_to)
+    teach = partial(soft_labels, ready, classes=task.classes)
+    return teach, {
+        "model": ready.cloud.report.get("model"),
+        "id": ready.id,
+        "file": None if save_to is None else Path(save_to).name,
+        **teacher_scores(task, teach),
     }
-    return bundle
 
 
 def train_teacher(task: Task, windows: bool = False, **choices: Any) -> Bundle:

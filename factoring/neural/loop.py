@@ -88,30 +88,20 @@ def fit(
 
     Rows without a target are learnt from the teacher alone.
     """
-    trainer = _Trainer(model, task, settings, teach)
-    steps = round((settings.epochs or DEFAULT_EPOCHS) * len(task.training) / settings.batch)
-    steps = max(steps, 2) if settings.epochs else int(np.clip(steps, *DEFAULT_STEPS))
-    weights = trainer.initial() if start is None else start
-    if not (settings.int8 or settings.prune):
-        return trainer.settled(trainer.descend(weights, steps, 1), int8=False)
-    tuning = max(round(steps * _TUNING_SHARE), 1)
-    if settings.prune:
-        weights = trainer.descend(weights, (steps - tuning) // 2, 1, settings.prune_weight)
-        weights = compression.pruned(weights, settings.prune)
-        steps -= (steps - tuning) // 2
-    if not settings.int8:
-        return trainer.settled(trainer.descend(weights, steps, 1), int8=False)
-    weights = trainer.settled(trainer.descend(weights, steps - tuning, 1), int8=True)
-    return trainer.descend(weights, tuning, _TUNING_PACE)
+    return Trainer(model, task, settings, teach).fit(start)
 
 
-class _Trainer:
+class Trainer:
+    """Trains one model. Its step is compiled once, whatever rows it is then given."""
+
     def __init__(self, model: Model, task: Task, settings: Settings, teach: Teach | None) -> None:
         self._model, self._settings, self._goal = model, settings, Goal.of(task, teach)
-        self._random = np.random.default_rng(task.seed)
-        self._draw = model.sampler(task.training)
-        self._wanted = _wanted(task, task.training, self._goal, teach)
-        self._batches = self._shuffled(len(task.training))
+        self._random, self._teach = np.random.default_rng(task.seed), teach
+        self._learn_from(task)
+        steps = round((settings.epochs or DEFAULT_EPOCHS) * len(task.training) / settings.batch)
+        self._steps = max(steps, 2) if settings.epochs else int(np.clip(steps, *DEFAULT_STEPS))
+        self._useful_share = 1.0
+        """How far into the latest descent the weights were that it kept."""
 
         draw, wanted = (
             model.sampler(task.validation),
@@ -129,6 +119,26 @@ class _Trainer:
             optax.adamw(1.0, b2=0.99, weight_decay=settings.weight_decay, mask=decays),
         )
         self._step = jax.jit(self._one_step)
+
+    def fit(self, start: Weights | None = None) -> Weights:
+        """As the function `fit`."""
+        settings, steps = self._settings, self._steps
+        weights = self.initial() if start is None else start
+        tuning = max(round(steps * _TUNING_SHARE), 1)
+        if settings.prune:
+            weights = self.descend(weights, (steps - tuning) // 2, 1, settings.prune_weight)
+            weights = compression.pruned(weights, settings.prune)
+            steps -= (steps - tuning) // 2
+        if not settings.int8:
+            return self.settled(self.descend(weights, steps, 1), int8=False)
+        weights = self.settled(self.descend(weights, steps - tuning, 1), int8=True)
+        return self.descend(weights, tuning, _TUNING_PACE)
+
+    def carry_on(self, weights: Weights, task: Task) -> Weights:
+        """Train what `fit` gave on more rows, for less long if it had begun to overfit."""
+        self._learn_from(task)
+        steps = max(round(self._steps * self._useful_share * _TUNING_SHARE), 1)
+        return self.descend(weights, steps, _TUNING_PACE)
 
     def initial(self) -> Weights:
         layers, batch = JaxLayers({}, self._random), self._checks[0][0]
@@ -157,10 +167,11 @@ class _Trainer:
             checked.append((np.mean(errors), weights))
         if not np.isfinite(checked[-1][0]):
             raise UserError("training diverged. Try a lower --learning-rate.")
-        least, best = min(checked, key=lambda pair: pair[0])
-        chosen: Weights = jax.device_get(
-            best if least < _CLEARLY_BETTER * checked[-1][0] else weights
-        )
+        best = int(np.argmin([error for error, _ in checked]))
+        if not checked[best][0] < _CLEARLY_BETTER * checked[-1][0]:
+            best = _CHECKS - 1
+        self._useful_share = (best + 1) / _CHECKS
+        chosen: Weights = jax.device_get(checked[best][1])
         return chosen
 
     def settled(self, weights: Weights, int8: bool) -> Weights:
@@ -178,6 +189,11 @@ class _Trainer:
         seen = jax.device_get(jax.jit(observe)(weights, self._draw(rows, self._random, True)))
         weights = compression.folded(weights, seen)
         return compression.with_grids(weights, seen) if int8 else weights
+
+    def _learn_from(self, task: Task) -> None:
+        self._draw = self._model.sampler(task.training)
+        self._wanted = _wanted(task, task.training, self._goal, self._teach)
+        self._batches = self._shuffled(len(task.training))
 
     def _shuffled(self, count: int) -> Iterator[Ints]:
         size = self._settings.batch
@@ -216,14 +232,15 @@ class _Trainer:
                 imitation = heat**2 * (jnp.exp(theirs) * (theirs - ours)).sum(axis=1)
                 soft = jnp.exp(soft)
         truth = truth if soft is None else jnp.where(known[:, None], truth, soft)
-        loss = (task * known + self._settings.distil_weight * imitation).mean()
-        return loss, jnp.square(guess - truth).mean()
+        losses = task * known + self._settings.distil_weight * imitation
+        errors, weights = jnp.square(guess - truth).mean(axis=1), wanted.get("weights", 1)
+        return (losses * weights).mean(), (errors * weights).mean()
 
 
 def _wanted(
     task: Task, table: FeatureTable, goal: Goal, teach: Teach | None
 ) -> dict[str, NDArray[Any]]:
-    """Return each row's answer, whether it has one, and what the teacher says."""
+    """Return each row's answer, whether it has one, its weight, and what the teacher says."""
     known = np.zeros(len(table), bool) if table.target is None else np.isfinite(table.target)
     answers = np.zeros(len(table), np.float32)
     if known.any():
@@ -232,6 +249,9 @@ def _wanted(
     wanted: dict[str, NDArray[Any]] = {"known": known, "answers": answers}
     if task.classes is not None:
         wanted["answers"] = answers.astype(np.int32)
+        if (weights := task.weights(wanted["answers"][known])) is not None:
+            wanted["weights"] = np.ones(len(table), np.float32)
+            wanted["weights"][known] = weights
     if teach:
         wanted["soft"] = ((teach(table) - goal.centre) / goal.spread).astype(np.float32)
     return wanted

@@ -2,10 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from importlib.metadata import version
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 from thinwire.bundle.bundle import Bundle
@@ -56,7 +54,6 @@ def train_exits(
     """Train as `kinds.train_network` does, with exits on the top node, and learn the policy."""
     kinds.require_extra()
     from thinwire.factoring.neural.loop import Goal, fit
-    from thinwire.factoring.neural.teacher import read_teacher, soft_labels
     from thinwire.factoring.offload import exit_networks
 
     if task.classes is None:
@@ -88,20 +85,15 @@ def train_exits(
     device = separable(widths) if windows else perceptron(widths)
     architecture = Architecture(name, device, branches.offloaded, branches.cloud, windows)
 
-    teach, taught = None, None
-    if teacher is not None:
-        if isinstance(teacher, str) and teacher == kinds.OUR_TEACHER:
-            teacher = kinds.train_teacher(plain, windows, epochs=settings.epochs)
-        named = {"features": teacher_features, "classes": teacher_classes}
-        ready = read_teacher(
-            teacher, table, allow_pickle=allow_pickle, task_classes=task.classes, **named
-        )
-        if save_teacher is not None:
-            ready.save(save_teacher)
-        teach = partial(soft_labels, ready, classes=task.classes)
-        file = None if save_teacher is None else Path(save_teacher).name
-        taught = {"model": ready.cloud.report.get("model"), "id": ready.id, "file": file}
-
+    teach, taught = kinds.teaching(
+        plain,
+        teacher,
+        lambda: kinds.train_teacher(plain, windows, epochs=settings.epochs),
+        save_teacher,
+        allow_pickle=allow_pickle,
+        features=teacher_features,
+        classes=teacher_classes,
+    )
     model = exit_networks.ExitHierarchy(table, inputs, [top], architecture, settings, Goal.of(task))
     weights = fit(model.with_branches(branches), plain, settings, teach)
     bundle = model.bundle(weights, table)

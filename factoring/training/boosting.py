@@ -15,13 +15,14 @@ from numpy.typing import NDArray
 
 from thinwire.bundle.bundle import Bundle
 from thinwire.factoring.training.examples import Examples, examples, split_trained
-from thinwire.factoring.training_task import Task
+from thinwire.factoring.training_task import Task, Trained
 
 Edges: TypeAlias = dict[int, NDArray[np.float32]]
 """The thresholds allowed for each numeric feature. With none, it is not used."""
 
 THRESHOLD_BUDGETS = (8, 32)
 """The mean number of thresholds a feature, in the order tried."""
+SAMPLE_ROWS = 25_000
 MAX_ROUNDS = 400
 PATIENCE_ROUNDS = 10
 _THREADS_FROM_VALUES = 2_000_000
@@ -39,6 +40,7 @@ class Boosted:
 
     For classes, also the mean of their own shares, so that a rare one is not given up.
     """
+    edges: Edges | None
 
 
 class Boosting:
@@ -52,7 +54,7 @@ class Boosting:
         self._types = ["c" if name in table.categories else "q" for name in table.values]
         self._threads = 1 if self._training.values.size < _THREADS_FROM_VALUES else 0
 
-    def frugal(self) -> xgboost.Booster:
+    def frugal(self) -> Boosted:
         """Return the model with the fewest thresholds that is about as good as a free one."""
         free = self.fit()
         allowed = free.errors * 1.01
@@ -63,8 +65,8 @@ class Boosting:
             if not any(map(len, edges.values())):
                 break
             if ((limited := self.fit(edges)).errors <= allowed).all():
-                return limited.booster
-        return free.booster
+                return limited
+        return free
 
     def fit(self, edges: Edges | None = None) -> Boosted:
         """Train until the validation loss stops falling, splitting only at `edges` if given."""
@@ -83,7 +85,13 @@ class Boosting:
             verbose_eval=False,
         )
         errors = self._errors(booster.predict(validation))
-        return Boosted(_with_raw_thresholds(booster, edges) if edges else booster, errors)
+        return Boosted(_with_raw_thresholds(booster, edges) if edges else booster, errors, edges)
+
+    def repeat(self, rounds: int, edges: Edges | None) -> xgboost.Booster:
+        """Train for a number of rounds that was found before."""
+        training = self._matrix(self._training, edges or {}, None)
+        booster = xgboost.train(self._settings(), training, rounds)
+        return _with_raw_thresholds(booster, edges) if edges else booster
 
     def best_edges(self, booster: xgboost.Booster, total: int) -> Edges:
         """Share out about `total` thresholds among features and along each, by a model's gains."""
@@ -123,6 +131,7 @@ class Boosting:
         return xgboost.QuantileDMatrix(
             values,
             rows.answers,
+            weight=rows.weights,
             feature_types=self._types,
             enable_categorical=True,
             ref=like,
@@ -136,12 +145,27 @@ class Boosting:
             return np.array([squares.mean() ** 0.5, squares[::2].mean() ** 0.5])
         wrong = (predicted.argmax(axis=1) if predicted.ndim == 2 else predicted > 0.5) != answers
         by_class = [wrong[answers == label].mean() for label in np.unique(answers)]
-        return np.array([wrong.mean(), wrong[::2].mean(), np.mean(by_class)])
+        weighted = wrong if self._validation.weights is None else wrong * self._validation.weights
+        return np.array([weighted.mean(), weighted[::2].mean(), np.mean(by_class)])
 
 
 def train_xgboost(task: Task) -> Bundle:
-    """Return the bundle of `Boosting.frugal`."""
-    return split_trained(task, Boosting(task).frugal())
+    """Return the bundle of `Boosting.frugal`, with thresholds from a sample of many rows."""
+    boosted = Boosting(sampled := task.sampled(SAMPLE_ROWS)).frugal()
+    return _trained(task, boosted if sampled is task else Boosting(task).fit(boosted.edges))
+
+
+def boost_once(task: Task) -> Bundle:
+    """Train XGBoost without its own search for thresholds, for features that are binned already."""
+    return _trained(task, Boosting(task).fit())
+
+
+def _trained(task: Task, boosted: Boosted) -> Trained:
+    def again(task: Task) -> Bundle:
+        rounds = boosted.booster.num_boosted_rounds()
+        return split_trained(task, Boosting(task).repeat(rounds, boosted.edges))
+
+    return Trained(split_trained(task, boosted.booster), again)
 
 
 def _trees(document: Any) -> Any:

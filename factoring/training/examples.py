@@ -10,7 +10,7 @@ from thinwire.bundle.bundle import Bundle
 from thinwire.factoring.split import split_table
 from thinwire.factoring.table import FeatureTable
 from thinwire.factoring.training_task import Task
-from thinwire.operators.blocks import Bools, Ints
+from thinwire.operators.blocks import Bools, Floats, Ints
 
 MAX_VALUES = 40_000_000
 MAX_ROWS = 400_000
@@ -21,10 +21,11 @@ CHANNEL_ONE_IN = 8
 
 @dataclass(frozen=True, slots=True)
 class Examples:
-    """(rows, features) values, and the answer for each row."""
+    """(rows, features) values, and the answer and weight of each row."""
 
     values: NDArray[np.float32]
     answers: NDArray[Any]
+    weights: Floats | None
 
 
 def examples(task: Task, table: FeatureTable, *, silence: bool = True) -> Examples:
@@ -43,7 +44,7 @@ def examples(task: Task, table: FeatureTable, *, silence: bool = True) -> Exampl
         drawn = random.integers(max(len(outages), 1) * one_in, size=len(rows) // 2)
         for index, lost in enumerate(outages):
             values[np.ix_(2 * np.flatnonzero(drawn == index) + 1, lost)] = np.nan
-    return Examples(values, answers[rows])
+    return Examples(values, answers[rows], task.weights(answers[rows]))
 
 
 def _outages(table: FeatureTable) -> tuple[list[Bools], list[Bools]]:

@@ -5,18 +5,19 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+from sklearn.base import clone
 from sklearn.compose import make_column_transformer
 from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression, Ridge
-from sklearn.pipeline import make_pipeline
+from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 from thinwire.bundle.bundle import Bundle
-from thinwire.factoring.training.examples import examples, split_trained
-from thinwire.factoring.training_task import Task
+from thinwire.factoring.training.examples import Examples, examples, split_trained
+from thinwire.factoring.training_task import Task, Trained
 
 FOREST_TREES = 40
 FOREST_TREE_ROWS = 30_000
@@ -69,17 +70,28 @@ def _best(task: Task, ever_freer: Iterable[Any], silence: bool = True) -> Bundle
     )
     best, least = None, np.inf
     for model in ever_freer:
-        with warnings.catch_warnings():
-            # A fit that is cut short is judged by its validation error like any other.
-            warnings.simplefilter("ignore", ConvergenceWarning)
-            model.fit(training.values.astype(np.float64), training.answers)
+        _fitted(model, training)
         if task.classes is None:
-            error = np.square(model.predict(validation.values) - validation.answers).mean()
+            errors = np.square(model.predict(validation.values) - validation.answers)
         else:
             # Unlike accuracy, the Brier score moves while a rare class is still being learnt.
             truth = model.classes_ == validation.answers[:, None]
-            error = np.square(model.predict_proba(validation.values) - truth).mean()
-        if error >= least:
+            errors = np.square(model.predict_proba(validation.values) - truth).mean(axis=1)
+        if (error := np.average(errors, weights=validation.weights)) >= least:
             break
         best, least = model, error
-    return split_trained(task, best)
+
+    def again(task: Task) -> Bundle:
+        rows = examples(task, task.training, silence=silence)
+        return split_trained(task, _fitted(clone(best), rows))
+
+    return Trained(split_trained(task, best), again)
+
+
+def _fitted(model: Any, rows: Examples) -> Any:
+    last_step = f"{model.steps[-1][0]}__" if isinstance(model, Pipeline) else ""
+    weights = {f"{last_step}sample_weight": rows.weights}
+    with warnings.catch_warnings():
+        # A fit that is cut short is judged by its validation error like any other.
+        warnings.simplefilter("ignore", ConvergenceWarning)
+        return model.fit(rows.values.astype(np.float64), rows.answers, **weights)

@@ -16,7 +16,7 @@ from thinwire.bundle.bundle import Bundle
 from thinwire.factoring.splitting.flash import too_large
 from thinwire.factoring.table import FeatureTable
 from thinwire.factoring.tolerance.calibration import calibrated
-from thinwire.factoring.training.scores import predictions
+from thinwire.factoring.training.scores import validation_errors
 from thinwire.factoring.training_task import Task
 from thinwire.operators.blocks import Floats
 from thinwire.operators.errors import UserError
@@ -38,7 +38,9 @@ class Trial:
 
     settings: Any
     """None for the untuned model."""
+    fitted: Bundle
     bundle: Bundle
+    """The same model, calibrated and measured."""
     scout: bool
     sent: float
     """Bytes a prediction, as the goal counts them, in frames of the whole recording."""
@@ -106,7 +108,7 @@ class Search(Generic[S]):
 
     def run(self, untuned: Bundle) -> Trial | None:
         """Return the best trial within the goal, if there is one."""
-        self._untuned_errors = self._errors(untuned)
+        self._untuned_errors = validation_errors(self.task, untuned)
         first = self._judge(None, untuned, scout=False)
         if (start := self.space.start()) is not None:
             first = self._try(start, self.space.has_scouts) or first
@@ -194,21 +196,14 @@ class Search(Generic[S]):
             self._seen[settings, scout] = trial
         return self._seen[settings, scout]
 
-    def _judge(self, settings: S | None, bundle: Bundle, scout: bool) -> Trial:
-        bundle = calibrated(bundle, self.recorded, self.task.training, self.task.validation)
+    def _judge(self, settings: S | None, fitted: Bundle, scout: bool) -> Trial:
+        bundle = calibrated(fitted, self.recorded, self.task.training, self.task.validation)
         sent = bundle.cloud.report["bytes"][self.goal.size]
-        loss, bound = added_loss(
-            self._errors(bundle), self._untuned_errors, relative=self.task.classes is None
-        )
-        self.trials.append(Trial(settings, bundle, scout, sent, loss, bound))
+        errors = validation_errors(self.task, bundle)
+        loss, bound = added_loss(errors, self._untuned_errors, relative=self.task.classes is None)
+        self.trials.append(Trial(settings, fitted, bundle, scout, sent, loss, bound))
         self.tried(self.trials[-1])
         return self.trials[-1]
-
-    def _errors(self, bundle: Bundle) -> Floats:
-        table = self.task.validation
-        predicted, answers = predictions(bundle, table), self.task.answers(table)
-        errors = predicted != answers if self.task.classes else np.square(predicted - answers)
-        return np.asarray(errors, np.float64)
 
 
 def added_loss(errors: Floats, untuned: Floats, *, relative: bool) -> tuple[float, float]:

@@ -12,12 +12,10 @@ from typing import Any
 import numpy as np
 
 from thinwire.bundle.bundle import Bundle, Part
-from thinwire.factoring.measure import spread
 from thinwire.factoring.splitting.assemble import Piece, assemble
 from thinwire.factoring.table import FeatureTable
 from thinwire.factoring.training.boosting import Boosting
-from thinwire.factoring.training.examples import split_trained
-from thinwire.factoring.training_task import Task
+from thinwire.factoring.training_task import Task, Trained
 from thinwire.factoring.tuning.features import (
     mostly_headers,
     narrowed,
@@ -47,14 +45,8 @@ class FeatureSpace:
         self, task: Task, train: Callable[[Task], Bundle], untuned: Bundle, size: str = "wire"
     ) -> None:
         self._task, self._train, self._untuned, self._size = task, train, untuned, size
-        self.has_scouts = len(task.training) > 2 * SCOUT_ROWS
-        self._sampled = task
-        if self.has_scouts:
-            self._sampled = replace(
-                task,
-                training=_sample(task, task.training, SCOUT_ROWS),
-                validation=_sample(task, task.validation, SCOUT_ROWS // 4),
-            )
+        self._sampled = task.sampled(SCOUT_ROWS)
+        self.has_scouts = self._sampled is not task
 
     def start(self) -> Selection | None:
         return Selection(sent_features(self._untuned)) if self.has_scouts else None
@@ -67,14 +59,21 @@ class FeatureSpace:
             yield Selection(kept, settings.bins if settings else None)
 
     def fit(self, settings: Selection, scout: bool) -> Bundle:
-        task = self._sampled if scout else self._task
         edges = self._edges(settings)
-        training, validation = (
-            _binned(narrowed(table, settings.features), edges)
-            for table in (task.training, task.validation)
-        )
-        fitted = self._train(replace(task, training=training, validation=validation))
-        return _for_raw_values(fitted, edges, self._task.training)
+
+        def selected(task: Task) -> Task:
+            training, validation = (
+                _binned(narrowed(table, settings.features), edges)
+                for table in (task.training, task.validation)
+            )
+            return replace(task, training=training, validation=validation)
+
+        fitted = self._train(selected(self._sampled if scout else self._task))
+        bundle = _for_raw_values(fitted, edges, self._task.training)
+        if not isinstance(fitted, Trained):
+            return bundle
+        again = fitted.again
+        return Trained(bundle, lambda to: _for_raw_values(again(selected(to)), edges, to.training))
 
     def describe(self, settings: Selection) -> dict[str, Any]:
         return {"bins": settings.bins} if settings.bins else {}
@@ -126,18 +125,6 @@ class TreeSpace(FeatureSpace):
             for column, own in thresholds.items()
             if table.owners[names[column]] is not None
         }
-
-
-def boost_once(task: Task) -> Bundle:
-    """Train XGBoost without its own search for bins, for features that are binned already."""
-    return split_trained(task, Boosting(task).fit().booster)
-
-
-def _sample(task: Task, table: FeatureTable, most: int) -> FeatureTable:
-    rows = spread(len(table), most)
-    if task.classes is not None:
-        rows = np.union1d(rows, np.unique(task.answers(table), return_index=True)[1])
-    return table.take(rows)
 
 
 def _alphabets(part: Part) -> Any:

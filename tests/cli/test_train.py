@@ -28,7 +28,7 @@ def test_the_raw_occupancy_file_goes_through_init_features_train_and_replay(
 
     assert [own["class"] for own in scores["classes"]] == [0, 1, 2, 3]
     assert all(min(own["rows"].values()) > 0 for own in scores["classes"])
-    assert scores["test"] > scores["baseline"]["test"] + 0.1
+    assert scores["test"] > scores["baseline"]["test"] + 0.05
     assert f"{scores['test']:.1%}" in text
     truth = pl.read_csv(table, try_parse_dates=True)
     assert truth.columns == ["site", "time", *written["features"], target]

@@ -99,7 +99,7 @@ def test_normalisation_and_coding_tables_come_from_the_training_rows():
     task = prepare_task(keys, machine())
     assert task.training.features["z"].centre == task.training.values["b_noise"].mean()
     assert task.test.features == task.training.features
-    report = train(keys, machine(), model="tree").cloud.report
+    report = train(keys, machine(), model="tree", refit=False).cloud.report
     assert report["rows"] == len(task.training) < 0.75 * 1500
 
 

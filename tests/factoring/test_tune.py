@@ -9,6 +9,7 @@ from thinwire.bundle.bundle import load_bundle
 from thinwire.factoring.neural import kinds
 from thinwire.factoring.table import feature_table
 from thinwire.factoring.train import train
+from thinwire.factoring.training.boosting import boost_once
 from thinwire.factoring.training.scores import predictions
 from thinwire.factoring.training.sklearn_models import train_forest, train_tree
 from thinwire.factoring.training_task import prepare_task
@@ -22,6 +23,7 @@ from thinwire.operators.errors import UserError
 from thinwire.recordings.simulator import simulate, simulated_pipeline
 
 PIPELINE = simulated_pipeline(devices=4)
+LONG_FRAMES = simulated_pipeline(devices=2) | {"max_delay": "20s"}
 ROWS = simulate(devices=4, channels=2, ticks=1500)
 
 
@@ -32,17 +34,27 @@ def chosen(bundle):
 
 @pytest.fixture(scope="module")
 def tuned():
-    return tune(PIPELINE, ROWS, model="tree", max_loss=0.05)
+    return tune(PIPELINE, ROWS, model="tree", max_loss=0.05, refit=False)
 
 
 def test_the_first_trial_is_what_train_gives(tuned):
-    report = train(PIPELINE, ROWS, model="tree").cloud.report
+    report = train(PIPELINE, ROWS, model="tree", refit=False).cloud.report
     trained = report["training"]
     untuned = tuned.cloud.report["tuning"]["trials"][0]
     assert untuned["test"]["score"] == trained["test"]
     assert untuned["validation"]["score"] == trained["validation"]
     assert tuned.cloud.report["tuning"]["untuned"]["silent"] == trained["silent"]
     assert tuned.cloud.report["tuning"]["untuned"]["bytes"] == report["bytes"]
+
+
+def test_the_chosen_model_is_fitted_again_with_its_own_features_and_bins(tuned):
+    again = tune(PIPELINE, ROWS, model="tree", max_loss=0.05)
+    report = again.cloud.report
+    assert report["tuning"] == tuned.cloud.report["tuning"]
+    assert (report["rows"], report["training"]["refitted"]) == (len(ROWS), True)
+    assert report["bytes"]["wire"] == pytest.approx(tuned.cloud.report["bytes"]["wire"], rel=0.03)
+    task = prepare_task(PIPELINE, ROWS)
+    assert (predictions(again, task.test) == task.answers(task.test)).mean() > 0.95
 
 
 def test_rows_without_a_target_do_not_cut_the_measured_frames_short():
@@ -147,7 +159,7 @@ def test_encoders_of_raw_values_predict_as_the_model_of_bins_does(model):
     task, fits = prepare_task(PIPELINE, rows), []
 
     def fit(binned):
-        fits.append((trees.boost_once if model == "xgboost" else train_forest)(binned))
+        fits.append((boost_once if model == "xgboost" else train_forest)(binned))
         return fits[-1]
 
     space = trees.TreeSpace(task, fit, None)
@@ -166,7 +178,7 @@ def test_encoders_of_raw_values_predict_as_the_model_of_bins_does(model):
 def test_a_network_is_narrowed_through_its_own_settings():
     rows = simulate(devices=2, channels=1, ticks=600)
     small = {"k": 2, "bits": 1, "rate_weight": 0.5, "epochs": 2, "widths": [], "cloud_widths": []}
-    bundle = tune(simulated_pipeline(devices=2), rows, model="mlp", max_loss=0.99, **small)
+    bundle = tune(LONG_FRAMES, rows, model="mlp", max_loss=0.99, **small)
     assert chosen(bundle)["settings"] == {"k": 1, "bits": 1, "rate_weight": 0.5}
     assert [len(node.alphabets) for node in bundle.inputs] == [1]
 
@@ -182,7 +194,7 @@ def test_every_trial_learns_from_one_teacher(monkeypatch):
     rows = simulate(devices=2, channels=1, ticks=600)
     small = {"k": 2, "bits": 1, "rate_weight": 0.5, "epochs": 2, "widths": [], "cloud_widths": []}
     report = tune(
-        simulated_pipeline(devices=2), rows, model="mlp", max_loss=0.99, teacher="auto", **small
+        LONG_FRAMES, rows, model="mlp", max_loss=0.99, teacher="auto", **small
     ).cloud.report
     assert len(report["tuning"]["trials"]) > len(teachers) == 1
     taught = report["network"]["teacher"]

@@ -21,7 +21,7 @@ def plain():
 
 
 def test_training_again_gives_the_same_bundle(plain):
-    assert kinds.train_mlp(task(), rate_weight=0, **TINY).id == plain.id
+    assert kinds.train_mlp(task(), rate_weight=0, **TINY).again(task().whole()).id == plain.id
 
 
 def test_a_silent_device_leaves_what_the_other_can_tell(plain):

@@ -20,8 +20,8 @@ def parts_of(table, classes=None, **options):
     return held.training, held.validation, held.test
 
 
-def test_parts_are_interleaved_blocks_of_70_15_and_15_percent():
-    parts = parts_of(table_of(12_000))
+def test_blocks_are_interleaved_and_take_70_15_and_15_percent():
+    parts = parts_of(table_of(12_000), by="blocks")
     assert [len(part) for part in parts] == [8400, 1800, 1800]
     assert len(np.unique(np.concatenate(parts))) == 12_000
     for part in parts:
