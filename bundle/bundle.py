@@ -63,6 +63,7 @@ class Node:
     inputs: tuple["Node", ...]
     """The nodes below it that have something to send."""
     hop_ns: int
+    offset_ns: int
 
     @cached_property
     def devices(self) -> tuple[str, ...]:
@@ -122,6 +123,7 @@ class Node:
         return archive.digest(
             [self.name, self.hop_ns, part.features, part.encoder, part.merger, part.tables]
             + [node.fingerprint.hex() for node in self.inputs]
+            + [self.offset_ns] * (self.offset_ns > 0)
         )
 
     @cached_property
@@ -249,7 +251,11 @@ class Bundle:
             raise UserError(f'{self.pipeline.origin}: there is no node "{name}".{hint}')
         if name not in self._nodes:
             self._nodes[name] = Node(
-                name, self.parts[name], self._senders(name), self.pipeline.hop_ns
+                name,
+                self.parts[name],
+                self._senders(name),
+                self.pipeline.hop_ns,
+                self.pipeline.time_ns(0),
             )
         return self._nodes[name]
 
@@ -260,7 +266,11 @@ class Bundle:
         if self.answering is None:
             return nodes
         (top,) = nodes
-        return (AnsweringNode(top.name, top.part, top.inputs, top.hop_ns, lambda: self.id),)
+        return (
+            AnsweringNode(
+                top.name, top.part, top.inputs, top.hop_ns, top.offset_ns, lambda: self.id
+            ),
+        )
 
     @cached_property
     def answering(self) -> Answering | None:
@@ -301,7 +311,7 @@ class Bundle:
         """Return raw (outputs, ticks) scores for the stacked partials of `inputs`."""
         calendar = self.cloud.calendar
         if calendar.encoder:
-            values = calendar_values(calendar.features, ticks * self.pipeline.hop_ns)
+            values = calendar_values(calendar.features, self.pipeline.time_ns(ticks))
             stacked = np.concatenate([stacked, calendar.encoder.encode(values)])
         return self.cloud.head.scores(stacked)
 

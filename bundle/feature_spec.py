@@ -4,10 +4,11 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, TypeVar
 from zoneinfo import ZoneInfo, available_timezones
 
 from thinwire.bundle.keys import Keys, format_duration
+from thinwire.operators.blocks import Ints
 from thinwire.operators.errors import suggest
 from thinwire.operators.features import calendar
 from thinwire.operators.features.channels import UNTIL_CHANGE, Channel
@@ -23,6 +24,8 @@ MAX_WINDOW_TICKS = 1_000_000
 MAX_RAW_TICKS = 4096
 MAX_MEDIAN_TICKS = 1001
 MAX_INTERPOLATE_TICKS = 10_000
+
+Ticks = TypeVar("Ticks", int, Ints)
 
 _DEFAULT_STATISTICS = ("mean", "std", "min", "max")
 _PERCENTILE = re.compile(r"p(100|\d{1,2}(?:\.\d{1,12})?)")
@@ -51,6 +54,12 @@ class FeatureSpec:
     """What each device computes for each of its channels. Empty without `[window]`."""
     own: tuple[Declared, ...] = ()
     """The `[features]` table."""
+    offset_ticks: int = 0
+    """How many steps after each multiple of the hop a prediction is made. Less than the hop."""
+
+    def step_of(self, ticks: Ticks) -> Ticks:
+        """Return the steps at which the windows of some predictions end."""
+        return ticks * self.hop_ticks + self.offset_ticks
 
     def target_channel(self, name: str, categories: tuple[str, ...] | None = None) -> Channel:
         """Return how the target is read. Only a table under its exact name applies to it."""
@@ -72,13 +81,14 @@ def matching(pattern: str, names: Collection[str]) -> list[str]:
 def parse_features(top: Keys, step_ns: int) -> FeatureSpec:
     """Validate `TOP_KEYS`, and `DEVICE_KEYS` of each device."""
     window, channels, own = top.table("window"), top.table("channels"), top.table("features")
-    window.allow("length", "hop", "features", "min_count", "normalise")
+    window.allow("length", "hop", "offset", "features", "min_count", "normalise")
     hop_ticks = _ticks(window, "hop", step_ns, 1, MAX_WINDOW_TICKS)
     horizon_ns = _ticks(top, "horizon", step_ns, 0, 2**62 // step_ns) * step_ns
     recorded_in = top.table("recording").values.get("time_zone")
     zone = recorded_in if isinstance(recorded_in, str) else "UTC"
     return FeatureSpec(
         hop_ticks=hop_ticks,
+        offset_ticks=_ticks(window, "offset", step_ns, 0, hop_ticks - 1),
         horizon_ns=horizon_ns,
         hold_ticks=_hold_ticks(top, step_ns),
         channels={name: _channel(channels.table(name), step_ns) for name in channels.values},

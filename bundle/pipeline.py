@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from thinwire.bundle import feature_spec, offload_spec
-from thinwire.bundle.feature_spec import FeatureSpec, parse_features
+from thinwire.bundle.feature_spec import FeatureSpec, Ticks, parse_features
 from thinwire.bundle.keys import Keys, format_duration
 from thinwire.bundle.offload_spec import OffloadSpec, parse_offload
 from thinwire.bundle.recording_spec import RecordingSpec, parse_recording
@@ -73,6 +73,14 @@ class Pipeline:
         """The time between predictions, and so the unit of the ticks in frames."""
         return self.step_ns * self.features.hop_ticks
 
+    def time_ns(self, ticks: Ticks) -> Ticks:
+        """Return the times at which the windows of some ticks end."""
+        return self.features.step_of(ticks) * self.step_ns
+
+    def tick_at(self, time_ns: int) -> int:
+        """Return the latest tick whose windows have ended by a time."""
+        return (time_ns - self.time_ns(0)) // self.hop_ns
+
     @property
     def frame_ticks(self) -> int:
         """How many partials fill a frame."""
@@ -109,7 +117,7 @@ class Pipeline:
 
     def last_credible_tick(self, time_ns: int) -> int:
         """The latest tick that a right clock could have sent by `time_ns`."""
-        return (time_ns + self.max_ahead_ns) // self.hop_ns
+        return self.tick_at(time_ns + self.max_ahead_ns)
 
     def is_ahead(self, tick: int, time_ns: int) -> bool:
         """Whether a tick that arrives at `time_ns` can only come from a wrong clock."""

@@ -120,7 +120,7 @@ class FeatureTable:
         """Return `site`, `time`, the features and the target. `time` is the features' own."""
         columns = [
             pl.Series("site", self.sites, pl.String).gather(self.site_index),
-            pl.Series("time", self.ticks * self.pipeline.hop_ns).cast(pl.Datetime("ns", "UTC")),
+            pl.Series("time", self.pipeline.time_ns(self.ticks)).cast(pl.Datetime("ns", "UTC")),
         ]
         for name, values in self.values.items():
             typed = values.astype(np.float32) if name in self.float32 else values
@@ -236,7 +236,7 @@ class _Builder:
         columns = {
             f.name: row for d in values for f, row in zip(self._own[d], values[d], strict=True)
         }
-        dates = calendar_values(self._own[None], ticks * self._pipeline.hop_ns)
+        dates = calendar_values(self._own[None], self._pipeline.time_ns(ticks))
         columns |= {f.name: row for f, row in zip(self._own[None], dates, strict=True)}
         categories, float32 = self._types()
         target, texts = targets.pop(self._pipeline.recording.target or "", (None, None))
@@ -264,12 +264,15 @@ class _Builder:
     ) -> tuple[dict[str, list[Rows]], list[tuple[str, Ints, Floats]]]:
         step_ns, spec = self._pipeline.step_ns, self._pipeline.features
         extractors = {
-            device: Extractor(step_ns, spec.hop_ticks, channels, self._own[device])
+            device: Extractor(
+                step_ns, spec.hop_ticks, channels, self._own[device], spec.offset_ticks
+            )
             for device, channels in self._layout.channels.items()
             if channels
         }
         targets = {
-            it.name: Targets(step_ns, spec.hop_ticks, spec.horizon_ns, it) for it in self._targets
+            it.name: Targets(step_ns, spec.hop_ticks, spec.horizon_ns, it, spec.offset_ticks)
+            for it in self._targets
         }
         rows: dict[str, list[Rows]] = {device: [] for device in extractors}
         pairs: list[tuple[str, Ints, Floats]] = []

@@ -108,7 +108,7 @@ def _add_rows(source: Source, part: Part, pipeline: Pipeline) -> bool:
     fills = {"used": source.array("used", narrowest([names.index(it) for it in used]))}
     is_computed = any(it.kind != "value" or (it.centre, it.spread) != (0, 1) for it in features)
     if is_computed or hop > 1 or reach > 1:
-        source.constants["HOP_OFFSET"] = getattr(pipeline.features, "offset_ticks", 0)
+        source.constants["HOP_OFFSET"] = pipeline.features.offset_ticks
         source.types["length"] = narrowest([max(reach, *(it.min_count for it in features))]).dtype
         fills["specs"] = _specs(source, features, columns, pipeline)
     else:

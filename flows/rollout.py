@@ -103,6 +103,7 @@ def _check_fits(new: Bundle, running: Bundle) -> None:
         return {
             "step": format_duration(pipeline.step_ns),
             "hop": format_duration(pipeline.hop_ns),
+            "offset": f"{pipeline.features.offset_ticks} steps",
             "devices": ", ".join(links),
             "send": "on_change" if pipeline.heartbeat_ticks else "always",
             "gateways": "passing frames on" if pipeline.relays else "merging frames",

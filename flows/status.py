@@ -164,7 +164,7 @@ class Fleet:
 
     def _hear(self, seen: _Seen, run: range, evidence: int, arrived_ns: int) -> None:
         seen.arrived_ns = max(seen.arrived_ns or 0, arrived_ns)
-        offset_ns = (run.stop - 1) * self._pipeline.hop_ns - arrived_ns
+        offset_ns = self._pipeline.time_ns(run.stop - 1) - arrived_ns
         # Frames from a backlog look late, so the earliest of the recent ones shows the clock.
         stale_ns = 2 * self._pipeline.quiet_ns + 10**9
         if (

@@ -76,7 +76,10 @@ class Device:
         self._pipeline = pipeline
         self._names = tuple(channel.name for channel in part.channels)
         hop_ticks = pipeline.features.hop_ticks
-        self._extractor = Extractor(pipeline.step_ns, hop_ticks, part.channels, part.features)
+        self._hops = hop_ticks, (offset_ticks := pipeline.features.offset_ticks)
+        self._extractor = Extractor(
+            pipeline.step_ns, hop_ticks, part.channels, part.features, offset_ticks
+        )
         self._framer = node.framer(pipeline, part.trigger)
         held = frozenset(i for i, channel in enumerate(part.channels) if channel.hold_ticks)
         self._order = LiveOrder(
@@ -167,7 +170,7 @@ class Device:
 
     def is_past(self, step: int) -> bool:
         """Whether the readings of `step` have surely been closed."""
-        return step <= (self._extractor.settled - 1) * self._pipeline.features.hop_ticks
+        return step <= self._pipeline.features.step_of(self._extractor.settled - 1)
 
     def has_passed(self, tick: int) -> bool:
         """Whether every tick before `tick` has been framed."""
@@ -188,7 +191,7 @@ class Device:
         extractor, features = self._extractor, []
         for readings, until, then, eras in closed:
             if eras is not None:
-                self._eras = [it.in_hops(self._pipeline.features.hop_ticks) for it in eras]
+                self._eras = [it.in_hops(*self._hops) for it in eras]
             jumps = then == "jumps"
             if until is not None:
                 rows = list(extractor.push(readings, until))
@@ -264,7 +267,8 @@ class Device:
             for it in self._part.channels
         )
         reach = filters + max(feature.reach_ticks for feature in self._part.features)
-        return -(-(step + reach) // self._pipeline.features.hop_ticks)
+        hop_ticks, offset_ticks = self._hops
+        return -((offset_ticks - step - reach) // hop_ticks)
 
     def _is_overdue(self, now: Now) -> bool:
         """Whether a frame has waited so long for its last ticks that it is sent as it is."""
@@ -308,7 +312,7 @@ class Device:
         """Say that the device was silent at the ticks that it had sent under a wrong clock."""
         framed_runs, silence = [], self._silence
         for span in self._order.eras.take_withdrawn():
-            start, stop, era, _ = span.in_hops(self._pipeline.features.hop_ticks)
+            start, stop, era, _ = span.in_hops(*self._hops)
             if start < stop:
                 partials = np.broadcast_to(silence, (len(silence), stop - start))
                 run = Run(start, stop, partials, bytes([Evidence.SILENT]), era=era)
@@ -338,7 +342,7 @@ class Device:
     def _own_share(self, rows: Rows, then_jumps: bool) -> Rows:
         """Leave out the ticks that the device of an earlier or later bundle sends."""
         if self.begins is not None and len(rows.ticks):
-            step = (int(rows.ticks[0]) + 1) * self._pipeline.features.hop_ticks
+            step = self._pipeline.features.step_of(int(rows.ticks[0]) + 1)
             if (self._seeded - step) * self._pipeline.step_ns > self._order.tolerance_ns:
                 self._seeded, self.begins = step, self._first_full(step)
             rows = rows.take(rows.ticks >= self.begins)

@@ -182,7 +182,7 @@ def _lines(answered: Answered) -> Iterator[Line]:
     for row, (stretch, tick) in enumerate(ticks):
         lacked = [] if lacking is None else list(compress(bundle.channels, lacking[:, row]))
         missing, assumed = account(bundle.devices, stretch.evidence)
-        time_us = (tick * pipeline.hop_ns + pipeline.features.horizon_ns) // 1000
+        time_us = (pipeline.time_ns(tick) + pipeline.features.horizon_ns) // 1000
         fields: Line = {}
         for output, own in each:
             figures = None if own.figures is None else own.figures[:, row]

@@ -196,8 +196,8 @@ def _scope(bundle: Bundle, name: str) -> str:
     return (bundle.inputs[0] if is_top else bundle.node(name)).scope
 
 
-def _grid(bundle: Bundle) -> tuple[int, int]:
-    return bundle.pipeline.step_ns, bundle.pipeline.hop_ns
+def _grid(bundle: Bundle) -> tuple[int, int, int]:
+    return bundle.pipeline.step_ns, bundle.pipeline.hop_ns, bundle.pipeline.time_ns(0)
 
 
 def _identity(bundle: Bundle, nodes: Sequence[str]) -> str:

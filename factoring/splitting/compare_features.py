@@ -92,7 +92,7 @@ def _matching_rows(
         site = sites.get(block.site, -1 if len(sites) > 1 else 0)
         first, stop = table.site_index.searchsorted([site, site + 1])
         steps = to_ticks(block.times_ns, table.pipeline.step_ns)
-        own = table.ticks[first:stop] * table.pipeline.features.hop_ticks
+        own = table.pipeline.features.step_of(table.ticks[first:stop])
         found = np.isin(steps, own)
         rows.append(first + own.searchsorted(steps[found]))
         values.append(block.values[:, found])
@@ -139,7 +139,7 @@ def _difference(
 
 
 def _place(table: FeatureTable, row: int) -> str:
-    time = np.datetime64(int(table.ticks[row]) * table.pipeline.hop_ns, "ns")
+    time = np.datetime64(table.pipeline.time_ns(int(table.ticks[row])), "ns")
     spelt = str(time).replace("T", " ").rstrip("0").removesuffix(".")
     return f'site "{table.sites[table.site_index[row]]}" at {spelt} UTC'
 

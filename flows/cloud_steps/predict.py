@@ -138,7 +138,7 @@ def _lay_out(lacks: list[tuple[int, int, Bools]], channels: int, lengths: Ints) 
 
 
 def _times(bundle: Bundle, ticks: Ints) -> Ints:
-    return ticks * bundle.pipeline.hop_ns + bundle.pipeline.features.horizon_ns
+    return bundle.pipeline.time_ns(ticks) + bundle.pipeline.features.horizon_ns
 
 
 def empty_table(bundle: Bundle) -> pl.DataFrame:

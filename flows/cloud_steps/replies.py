@@ -30,7 +30,7 @@ def replies(predictions: Predictions) -> Iterator[tuple[str, bytes]]:
     ends, topics = predictions.lengths.cumsum(), Topics(pipeline.name)
     for row in np.flatnonzero(outcome.places == Place.CLOUD):
         stretch = int(ends.searchsorted(row, "right"))
-        tick = (predictions.times_ns[row] - pipeline.features.horizon_ns) // pipeline.hop_ns
+        tick = pipeline.tick_at(predictions.times_ns[row] - pipeline.features.horizon_ns)
         answer = outcome.prediction[row], outcome.probabilities[:, row]
         reply = Reply(bundle.id, tick, predictions.revisions[stretch], *answer)
         yield topics.replies(predictions.sites[stretch], bundle.inputs[0].name), write_reply(reply)

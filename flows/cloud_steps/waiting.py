@@ -45,7 +45,7 @@ def require_credible(
     if stop > last_credible_tick(pipeline, arrived_ns, now_ns) + 1:
         raise BadData(
             "clock",
-            f"its ticks are {(stop * pipeline.hop_ns - now_ns) // SECOND_NS} s in the future, and "
+            f"its ticks are {(pipeline.time_ns(stop) - now_ns) // SECOND_NS} s in the future, and "
             f"`max_ahead` is {format_duration(pipeline.max_ahead_ns)}. Set the device's clock, or "
             "the cloud's",
         )
@@ -165,7 +165,7 @@ class WaitingFrames:
     def _passed_s(self, frame: Checked) -> float:
         """When a right clock would have sent these ticks, so that a wrong one does not go first."""
         pipeline = self._catalogue.bundle(frame[1][1]).pipeline
-        return (frame[4][1] * pipeline.hop_ns + pipeline.wait_ns) / 1e9
+        return (pipeline.time_ns(frame[4][1]) + pipeline.wait_ns) / 1e9
 
     def _rows(self, shelf: DiskJoinStore, condition: str, bound: float) -> list[Entry]:
         query = f"{_ROWS} AND {condition} ORDER BY due LIMIT {_AT_ONCE}"

@@ -85,7 +85,8 @@ class PredictionReader:
             time_ns = int(np.datetime64(time.decode(), "ns").astype(np.int64))
         except ValueError:
             return -1
-        tick, rest = divmod(time_ns - self._pipeline.features.horizon_ns, self._pipeline.hop_ns)
+        first_ns = self._pipeline.time_ns(0) + self._pipeline.features.horizon_ns
+        tick, rest = divmod(time_ns - first_ns, self._pipeline.hop_ns)
         return self._ticks.setdefault(time, -1 if rest else tick)
 
     def _new_answer(self, answer: bytes) -> int:

@@ -83,7 +83,8 @@ def _site_features(bundle: Bundle, blocks: Iterable[Readings], wanted: int) -> F
     """Return (features, ticks) for up to `wanted` of the ticks that any device has."""
     pipeline, parts = bundle.pipeline, _parts(bundle)
     step_ns, hop_ticks = pipeline.step_ns, pipeline.features.hop_ticks
-    extractors = [Extractor(step_ns, hop_ticks, it.channels, it.features) for it in parts]
+    offset = pipeline.features.offset_ticks
+    extractors = [Extractor(step_ns, hop_ticks, it.channels, it.features, offset) for it in parts]
     found: list[list[Rows]] = [[] for _ in parts]
     for block in blocks:
         columns = dict(zip(block.channels, block.values, strict=True))

@@ -89,9 +89,9 @@ class Schedule:
     @cached_property
     def first_tick(self) -> int:
         """Fast clocks start in the past, since the cloud sets aside ticks from the future."""
-        hop_ns, size = self.tape.bundle.pipeline.hop_ns, self.tape.frame_ticks
+        pipeline, size = self.tape.bundle.pipeline, self.tape.frame_ticks
         gained = math.ceil(self.ticks * max(1 - 1 / self.speed, 0))
-        first = ((time.time_ns() // hop_ns - gained) // size - 1) * size
+        first = ((pipeline.tick_at(time.time_ns()) - gained) // size - 1) * size
         if first < 0:
             raise UserError("the sites would play more than the time since 1970. Add --sites.")
         return first

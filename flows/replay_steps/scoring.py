@@ -37,7 +37,13 @@ class TargetScore:
             if targets is None or block.site != site:
                 self._note(site, targets.flush() if targets else ())
                 site = block.site
-                targets = Targets(pipeline.step_ns, spec.hop_ticks, spec.horizon_ns, self._target)
+                targets = Targets(
+                    pipeline.step_ns,
+                    spec.hop_ticks,
+                    spec.horizon_ns,
+                    self._target,
+                    spec.offset_ticks,
+                )
             gone = None if block.gone is None else block.gone[place, None]
             values = block.values[place, None]
             own = replace(block, channels=(block.channels[place],), values=values, gone=gone)
@@ -77,7 +83,7 @@ class TargetScore:
         self._noted, self._noted_rows = [], 0
         columns = {
             "site": pl.Series(sites).gather(np.arange(len(sites)).repeat(list(map(len, ticks)))),
-            "time": np.concatenate(ticks) * pipeline.hop_ns + pipeline.features.horizon_ns,
+            "time": pipeline.time_ns(np.concatenate(ticks)) + pipeline.features.horizon_ns,
             "target": np.concatenate(values),
         }
         self._spool.add(pl.DataFrame(columns))

@@ -119,7 +119,7 @@ def stored_frames(
         raise UserError(f"--since: expected a time before --until, got {since}.")
     topics, horizon_ns = Topics(pipeline.name), pipeline.features.horizon_ns
     earliest_ns = times_ns[0] - horizon_ns - (bundle.cloud.look_back - 1) * pipeline.hop_ns
-    first, last = earliest_ns // pipeline.hop_ns, (times_ns[-1] - horizon_ns) // pipeline.hop_ns
+    first, last = pipeline.tick_at(earliest_ns), pipeline.tick_at(times_ns[-1] - horizon_ns)
     # A frame can arrive any time after its ticks, but is refused if it comes long before them.
     arrived_ns = earliest_ns - pipeline.max_ahead_ns if since else None
     with reached_by_user():

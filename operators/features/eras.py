@@ -22,7 +22,7 @@ class Span(NamedTuple):
     is_open: bool = False
     """Whether they are still to be sent, in that era."""
 
-    def in_hops(self, hop_ticks: int, offset_ticks: int = 0) -> "Span":
+    def in_hops(self, hop_ticks: int, offset_ticks: int) -> "Span":
         """Return the span of the rows of features that end in these ticks."""
         start, stop = (-((offset_ticks - step) // hop_ticks) for step in (self.start, self.stop))
         return self._replace(start=start, stop=stop)

@@ -24,6 +24,7 @@ from thinwire.runtime.store import Store
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 STATISTICS = ["mean", "std", "min", "max", "median", "rms", "slope", "last", "zero_crossings"]
+SHAPES = ["skewness", "kurtosis", "crest_factor", "peak_to_peak", "p90"]
 YEARS_NS = 10**17
 
 
@@ -39,7 +40,12 @@ def occupancy(data_dir, random):
             "s2_*": {"median": 3, "interpolate": 2},
             "s6_*": {"hold": "10min"},
         },
-        "window": {"length": "5min", "hop": "1min", "features": STATISTICS},
+        "window": {
+            "length": "5min",
+            "hop": "1min",
+            "offset": 1,
+            "features": [*STATISTICS, *SHAPES],
+        },
         "features": {"rise": {"channel": "s5_co2", "diff": 3, "lag": 1}},
     }
 

@@ -63,7 +63,9 @@ BUNDLES = {
     "gateways": lambda: sensors.bundle(kind="linear", parents=sensors.CHAIN),
     "on change": lambda: sensors.bundle(parents=sensors.STAR, **ON_CHANGE),
     "one tick a frame": lambda: sensors.bundle(max_delay="40ms"),
-    "windows": lambda: classifier(window={"length": "400ms", "hop": "200ms", "features": ["std"]}),
+    "windows": lambda: classifier(
+        window={"length": "400ms", "hop": "200ms", "offset": 2, "features": ["std"]}
+    ),
     "looking back": looking_back,
 }
 
