@@ -18,11 +18,18 @@ _LARGE_BYTES = 64_000
     default=True,
     help="Whether to include the coding model. Without it, frames are longer.",
 )
-def command(bundle: Path, node: str, output: Path, tables: bool) -> None:
+@option(
+    "--lorawan",
+    "lorawan",
+    is_flag=True,
+    envvar="THINWIRE_EXPORT_LORAWAN",
+    help="Send LoRaWAN uplinks, not MQTT messages.",
+)
+def command(bundle: Path, node: str, output: Path, tables: bool, lorawan: bool) -> None:
     """Write a device as a C library for a microcontroller."""
     from thinwire.firmware.export import export
 
-    facts = export(bundle, node, output, tables=tables)
+    facts = export(bundle, node, output, tables=tables, lorawan=lorawan)
     said = {name: f"{it:,}" for name, it in facts.items() if isinstance(it, int)}
     rows = [
         ["flash", "{flash_bytes}", "the model's {data_bytes}, and code"],

@@ -9,8 +9,8 @@ from thinwire.bundle.bundle import Bundle, BundleLike, Node, load_bundle
 from thinwire.firmware.encoders import add_encoder
 from thinwire.firmware.features import KIND_NAMES, MILLISECOND_NS, add_features
 from thinwire.firmware.footprint import footprint
-from thinwire.firmware.frames import add_frames, add_link, slot_bytes
-from thinwire.firmware.source import Source, identifiers, quoted, read_template, type_name
+from thinwire.firmware.frames import add_frames, add_link, add_lorawan, slot_bytes
+from thinwire.firmware.source import Source, identifiers, quoted, type_name
 from thinwire.operators.errors import UserError
 from thinwire.operators.features.spec import needed_channels
 from thinwire.transport.topics import RECEIPTS, Topics
@@ -36,11 +36,17 @@ _WIDE = {"STEP": "INT64_C", "SEED": "UINT32_C"}
 
 
 def export(
-    bundle: BundleLike, node: str, folder: str | PathLike[str], *, tables: bool = True
+    bundle: BundleLike,
+    node: str,
+    folder: str | PathLike[str],
+    *,
+    tables: bool = True,
+    lorawan: bool = False,
 ) -> dict[str, Any]:
     """Write a device as a C library in `folder`, and return the memory that it will need.
 
-    Without `tables`, the bundle's coding model is left out, and frames are longer.
+    Without `tables`, the bundle's coding model is left out, and frames are longer. With
+    `lorawan`, it sends uplinks instead of MQTT messages.
     """
     bundle, folder = load_bundle(bundle), Path(folder)
     device, pipeline, source = bundle.node(node), bundle.pipeline, Source()
@@ -50,7 +56,7 @@ def export(
         add_features(source, device.part, pipeline)
         add_encoder(source, device.part.encoder)
         add_frames(source, device, pipeline, coded=tables)
-        add_link(source, device, pipeline)
+        (add_lorawan if lorawan else add_link)(source, device, pipeline)
     except UserError as error:
         raise UserError(f'cannot export "{node}": {error}') from error
     source.constants["TICK_BYTES"] = slot_bytes(source)
@@ -72,7 +78,7 @@ def export(
     texts = {f"src/{name}": source.render(name) for name in source.templates}
     fills = {name: f"{it:,}" if isinstance(it, int) else it for name, it in facts.items()}
     for path, template in _LIBRARY.items():
-        text = Template(read_template(f"library/{template}"))
+        text = Template(source.select(f"library/{template}"))
         texts[path] = text.safe_substitute(fills, pipeline=pipeline.name)
     _write(folder, texts)
     return facts | {"files": sorted(texts)}

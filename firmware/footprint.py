@@ -40,6 +40,7 @@ def _state(source: Source) -> int:
     )
     total = 240 + 8 * count.get("WINDOW", 0) + count["ROWS"] * (count["CHANNELS"] * cell + 8)
     optional = {
+        "LORAWAN": count.get("RECEIPT_BYTES", 0),
         "HOLD": count["CHANNELS"] * (size["sample"] + 4),
         "WINDOWS": count["USED"] * (count["REACH"] * size["sample"] + 8) + 16,
         "ON_CHANGE": slot_bytes(source) + 16,

@@ -10,6 +10,7 @@ from thinwire.bundle.bundle import Node
 from thinwire.bundle.pipeline import SECOND_NS, Pipeline
 from thinwire.firmware.features import MILLISECOND_NS
 from thinwire.firmware.source import Source, narrowest, starts_of
+from thinwire.operators.errors import UserError
 from thinwire.operators.frames import coder, trigger
 from thinwire.operators.frames.curves.model import Curves
 from thinwire.operators.frames.format import mixed_sizes
@@ -18,12 +19,15 @@ from thinwire.operators.frames.header import CHECKSUM_BYTES
 from thinwire.operators.frames.tables import Tables
 from thinwire.operators.frames.varints import varints
 from thinwire.operators.models.interfaces import code_type
+from thinwire.transport.lorawan.airtime import LARGEST_PAYLOAD_BYTES
+from thinwire.transport.lorawan.messages import ROOMY_BYTES, TIGHT_BYTES
 from thinwire.transport.runs import MOST_ADDED_BYTES
 
 WINDOW = 32
 """How many frames may be on their way. Each takes 8 bytes of RAM, and a bit in a word."""
 _MEMORY_PAGES, _PAGE_HEAD_BYTES, _SLOT_HEAD_BYTES = 8, 16, 9
 _LATEST_NS = 2**32 * SECOND_NS
+_LONG_FORM_BYTES = 6
 _LONGEST_WAIT_MS = 2**28
 
 
@@ -48,31 +52,58 @@ def add_frames(source: Source, node: Node, pipeline: Pipeline, *, coded: bool) -
     page_bytes = _PAGE_HEAD_BYTES + slot_bytes(source) * -(-slots // (_MEMORY_PAGES - 1))
     source.constants |= {"LEAST_SLOTS": slots, "LEAST_OUTBOX_BYTES": _MEMORY_PAGES * page_bytes}
     source.add("tw_outbox.c")
-    source.add_data("tw_hashes.c", _hash_constants())
 
 
 def add_link(source: Source, node: Node, pipeline: Pipeline) -> None:
     """Add delivery to a bridge or gateway, by runs and receipts."""
+    header = 1 + len(varints([2 * _LATEST_NS // pipeline.hop_ns])) + CHECKSUM_BYTES
+    source.constants |= _frame_sizes(source, node, MOST_ADDED_BYTES + header) | {
+        "WINDOW": WINDOW,
+        "PATIENCE_MS": _waiting_ms(2 * pipeline.receipts_ns + 2 * SECOND_NS),
+        "OVERDUE_MS": _waiting_ms(2 * pipeline.quiet_ns + pipeline.receipts_ns),
+    }
+    source.use(MQTT=True)
+    source.add("tw_link.c")
+    source.add_data("tw_hashes.c", _hash_constants())
+
+
+def add_lorawan(source: Source, node: Node, pipeline: Pipeline) -> None:
+    """Add delivery over LoRaWAN, by hellos, short headers and receipts that name ticks."""
+    if parent := pipeline.devices[node.name].parent:
+        raise UserError(
+            f'it sends to the gateway "{parent}", and a LoRaWAN device sends only to the network. '
+            "Make the bundle again without `parent`."
+        )
+    sizes = _frame_sizes(source, node, _LONG_FORM_BYTES)
+    if (least := sizes["LEAST_FRAME_BYTES"]) > LARGEST_PAYLOAD_BYTES:
+        raise UserError(
+            f"one tick may take {least} bytes, and an uplink at most {LARGEST_PAYLOAD_BYTES}. "
+            "Make its partials smaller with `thinwire tune`."
+        )
+    source.constants |= {
+        "LEAST_FRAME_BYTES": max(least, TIGHT_BYTES),
+        "FRAME_BYTES": min(max(sizes["FRAME_BYTES"], ROOMY_BYTES), LARGEST_PAYLOAD_BYTES),
+        "RECEIPT_BYTES": ROOMY_BYTES,
+        "PROBE_MS": _waiting_ms(max(2 * pipeline.quiet_ns, 3600 * SECOND_NS)),
+    }
+    source.use(LORAWAN=True)
+    source.add("tw_lorawan.c")
+    source.add_data("tw_hashes.c", {"nibbles": _hash_constants()["nibbles"]})
+
+
+def _frame_sizes(source: Source, node: Node, header_bytes: int) -> dict[str, int]:
+    """Return room for one tick and for a full frame, given all of a header but its count."""
     constants, alphabets = source.constants, node.alphabets
     bits = 32 * constants["WIDTH"] if alphabets is None else np.log2(alphabets).sum() * 1.002
-    header = 1 + len(varints([2 * _LATEST_NS // pipeline.hop_ns])) + CHECKSUM_BYTES
     lacking = constants["USED"] + (constants["USED"] > 16)
-
-    def most_bytes(ticks: int) -> int:
-        counted = len(varints([ticks]))
-        return MOST_ADDED_BYTES + header + counted + lacking + int(ticks * bits / 8) + 2
-
-    def waiting_ms(duration_ns: int) -> int:
-        return min(duration_ns // MILLISECOND_NS, _LONGEST_WAIT_MS)
-
-    constants |= {
-        "LEAST_FRAME_BYTES": most_bytes(1),
-        "FRAME_BYTES": most_bytes(constants["FRAME_TICKS"]),
-        "WINDOW": WINDOW,
-        "PATIENCE_MS": waiting_ms(2 * pipeline.receipts_ns + 2 * SECOND_NS),
-        "OVERDUE_MS": waiting_ms(2 * pipeline.quiet_ns + pipeline.receipts_ns),
+    return {
+        name: header_bytes + len(varints([ticks])) + lacking + int(ticks * bits / 8) + 2
+        for name, ticks in (("LEAST_FRAME_BYTES", 1), ("FRAME_BYTES", constants["FRAME_TICKS"]))
     }
-    source.add("tw_link.c")
+
+
+def _waiting_ms(duration_ns: int) -> int:
+    return min(duration_ns // MILLISECOND_NS, _LONGEST_WAIT_MS)
 
 
 def slot_bytes(source: Source) -> int:

@@ -86,8 +86,12 @@ class Source:
         bits = self.as_real(bounds, down=down).view(self.types["key"])
         return np.where(bits < 0, -(bits & np.iinfo(bits.dtype).max), bits)
 
+    def select(self, path: str) -> str:
+        """Return the lines of a template that this export needs."""
+        return _select(read_template(path), self.uses)
+
     def render(self, template: str, *, filled: bool = True) -> str:
-        text = _select(read_template(f"c/{template}"), self.uses)
+        text = self.select(f"c/{template}")
         return Template(text).substitute(self.templates[template]) if filled else text
 
 

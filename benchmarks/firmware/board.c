@@ -115,16 +115,24 @@ static int32_t obey(uint32_t order, uint32_t now_ms, uint32_t number, uint32_t *
   case 'R': return tw_read(&device, now_ms, values);
   case 'O': return tw_read_one(&device, now_ms, (int)number, values[0]);
   case 'U': return tw_unavailable(&device, now_ms, (int)number);
-  case 'C': return tw_receipt(&device, now_ms, given, given_size);
-  case 'N': return tw_connected(&device);
   case 'L': return tw_flush(&device);
   case 'D': return tw_is_drained(&device);
   case 'P': return bytes_to_cut = (int32_t)number;
   case 'E': return reads_to_fail = (int32_t)number;
+#ifdef TW_RECEIPT_BYTES
+  case 'C': return tw_downlink(&device, now_ms, (uint8_t)number, given, given_size);
+  case 'F': /* The port comes first. */
+    result = tw_uplink(&device, now_ms, end - number - 1, end - number, number);
+    *size = result > 0 ? number + 1 : 0;
+    return result;
+#else
+  case 'C': return tw_receipt(&device, now_ms, given, given_size);
+  case 'N': return tw_connected(&device);
   case 'F':
     result = tw_frame(&device, now_ms, end - number, number);
     *size = result > 0 ? number : 0;
     return result;
+#endif
   case 'K':
     *size = sizeof device.counts;
     memcpy(end - *size, &device.counts, *size);

@@ -13,6 +13,7 @@ import numpy as np
 
 from thinwire.infra.servers.server import NotInstalled
 from thinwire.transport.far_end import FarEnd
+from thinwire.transport.lorawan.messages import Message
 
 HERE = Path(__file__).parent
 WARNINGS = ["-Wall", "-Wextra", "-Werror", "-Wshadow", "-pedantic"]
@@ -192,6 +193,13 @@ class Board:
 
     def receipt(self, message: bytes) -> int:
         return self.order("C", 0, message)[0]
+
+    def uplink(self, most_bytes: int) -> Message | Status:
+        size, message = self.order("F", most_bytes)
+        return Message(message[0], message[1 : size + 1]) if size > 0 else Status(size)
+
+    def downlink(self, message: Message) -> int:
+        return self.order("C", *message)[0]
 
     def connected(self) -> int:
         return self.order("N")[0]

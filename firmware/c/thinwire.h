@@ -57,7 +57,11 @@ tw_storage tw_memory(void *bytes, uint32_t size);
  * outbox holds unconfirmed ticks of another model. They stay there until the first reading. */
 int tw_begin(tw_device *device, const tw_storage *storage);
 
+#if USES_LORAWAN
+/* Gives the time, in milliseconds since 1970, as from the network's answer to DeviceTimeReq. */
+#else
 /* Gives the time, in milliseconds since 1970. Without this call it is taken from receipts. */
+#endif
 int tw_set_time(tw_device *device, uint32_t now_ms, int64_t unix_ms);
 
 /* Takes a reading of every channel, in the order of the TW_CH_ names. NAN is no reading. */
@@ -69,6 +73,19 @@ int tw_read_one(tw_device *device, uint32_t now_ms, int channel, float value);
 /* Says that a channel's sensor has no value, which ends its hold. */
 int tw_unavailable(tw_device *device, uint32_t now_ms, int channel);
 
+#if USES_LORAWAN
+/* Writes the next uplink and its port, and returns its length, or 0 if nothing is due, or an error.
+ * Call it whenever the radio may send, with the most that its data rate takes now. Send what it
+ * gives unconfirmed: an uplink that does not arrive is given again later. */
+int tw_uplink(tw_device *device, uint32_t now_ms, uint8_t *port, uint8_t *payload,
+              size_t most_bytes);
+
+/* Takes a downlink. Those on ports other than 192 and 193 are passed over. */
+int tw_downlink(tw_device *device, uint32_t now_ms, uint8_t port, const uint8_t *payload,
+                size_t size);
+
+/* Makes all readings so far due, as before new firmware. Their receipt may take hours. */
+#else
 /* Writes the next message to publish, of at most `most_bytes`, and returns its length. Returns 0
  * if nothing is due, or an error. Call it until it gives no more, and again within a second or so,
  * also while the link is down. A message that does not arrive is given again later. */
@@ -81,6 +98,7 @@ int tw_receipt(tw_device *device, uint32_t now_ms, const uint8_t *message, size_
 int tw_connected(tw_device *device);
 
 /* Makes all readings so far due, and has them confirmed at once, as before new firmware. */
+#endif
 int tw_flush(tw_device *device);
 
 /* Whether every tick in the outbox has its receipt. */

@@ -8,9 +8,11 @@
 /* The channels, and the values of any that hold text. */
 $channels
 
+#if USES_MQTT
 /* MQTT topics. `site` is a string literal, which may be the "%s" of a format. */
 $topics
 
+#endif
 $constants
 
 $types

@@ -84,6 +84,19 @@ typedef struct {
   bool is_foreign;
 } tw_outbox;
 
+#if USES_LORAWAN
+typedef struct {
+  int64_t base;          /* The tick from which the latest receipt counts. */
+  int64_t latest_oldest; /* A tick before this one has gone back. */
+  tw_position next;      /* All before this has been sent. */
+  tw_position again;     /* All the holes before this have been sent again. */
+  uint32_t sent_ms;
+  uint8_t lengths[TW_RECEIPT_BYTES - 4], told; /* The receipt's varints, and their bytes. */
+  uint8_t turn, unanswered;
+  bool has_begun, has_greeted, is_tight;
+  bool is_known; /* A receipt has shown that the bridge has the seed. */
+} tw_link;
+#else
 /* The frames that are on their way, oldest first. They follow one another in the outbox. */
 typedef struct {
   int64_t run_stop; /* Of the run's latest frame. */
@@ -96,6 +109,7 @@ typedef struct {
   uint8_t count, place, stalls;
   bool is_open, takes_runs, is_awaiting, has_asked, must_ask, is_finishing;
 } tw_link;
+#endif
 
 typedef struct {
   tw_clock clock;

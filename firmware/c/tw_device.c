@@ -27,6 +27,7 @@ static void step_clock(tw_device *device, int64_t step_ms) {
   device->clock.has_doubt = false;
 }
 
+#if USES_MQTT
 /* A receipt gives whole seconds, and took some time to come, so it only bounds the time. It has
  * no checksum either, so a large step is taken only when two receipts agree on it. */
 void tw_hear_time(tw_device *device, uint32_t unix_s, uint32_t most_age_ms) {
@@ -46,6 +47,7 @@ void tw_hear_time(tw_device *device, uint32_t unix_s, uint32_t most_age_ms) {
   }
 }
 
+#endif
 int tw_begin(tw_device *device, const tw_storage *storage) {
   if (!device) return TW_BAD_ARGUMENT;
   memset(device, 0, sizeof *device);

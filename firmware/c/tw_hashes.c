@@ -14,6 +14,7 @@ uint32_t tw_crc32(const uint8_t *bytes, size_t size, uint32_t seed) {
   }
   return ~crc;
 }
+#if USES_MQTT
 
 #define ROTATED(word, bits) ((word) >> (bits) | (word) << (32 - (bits)))
 
@@ -50,3 +51,4 @@ void tw_identity(const uint8_t *bytes, size_t size, uint8_t identity[6]) {
     identity[index] = (uint8_t)(hash[index / 4] >> (24 - index % 4 * 8));
   }
 }
+#endif

@@ -62,7 +62,9 @@ static inline tw_key tw_key_of(tw_real value) {
 /* tw_device.c */
 int tw_enter(tw_device *device, uint32_t now_ms);
 int tw_leave(tw_device *device);
+#if USES_MQTT
 void tw_hear_time(tw_device *device, uint32_t unix_s, uint32_t most_age_ms);
+#endif
 
 /* tw_ticks.c. Times are in units of which a millisecond has TW_UNITS. */
 void tw_ticks_advance(tw_device *device, int64_t time);
@@ -203,6 +205,8 @@ void tw_put_ticks(tw_coder *coder, tw_reader *ticks);
 #endif
 /* tw_hashes.c */
 uint32_t tw_crc32(const uint8_t *bytes, size_t size, uint32_t seed);
+#if USES_MQTT
 void tw_identity(const uint8_t *bytes, size_t size, uint8_t identity[6]);
+#endif
 
 #endif

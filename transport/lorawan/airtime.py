@@ -7,6 +7,7 @@ from thinwire.operators.errors import UserError, suggest
 
 OVERHEAD_BYTES = 13
 """What LoRaWAN adds to a payload, when the network has no commands to add."""
+LARGEST_PAYLOAD_BYTES = 242
 FAIR_USE_S = 30
 """A day's uplink airtime for a device on The Things Network."""
 

@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from benchmarks.size.simulated_lorawan import SimulatedServer
+from benchmarks.firmware.network_server import SimulatedServer
 from tests import sensors
 from tests.fleet import Running
 from tests.transport.lorawan.test_ledger import FIRST, SEED, frame_of, lengths_in
