@@ -65,6 +65,15 @@ def _describe_one(report: dict[str, Any]) -> str:
             )
         rows = f"{checked['rows']:,} rows of the data"
         lines.append(f"Same predictions as the library on {rows} and {crafted}.")
+    if whole := report.get("whole"):
+        if tipped := whole["borderline_rows"]:
+            lines.append(f"On {tipped:,} of them, rounding tips the answer to a neighbouring one.")
+        lines.append(
+            "This model runs whole in the cloud, so devices send its features without loss, "
+            "which saves less than a split."
+        )
+        if "teaching" in whole:
+            lines.append(f"A network that imitates it would save more:\n  {whole['teaching']}")
     if expected := report.get("expected"):
         lines.append(
             f"Same features as the expected table on {expected['rows']:,} rows"

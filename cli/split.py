@@ -1,5 +1,6 @@
 """`thinwire split`."""
 
+import shlex
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,12 @@ _NAMES = "[TARGET=]A,B,..."
     multiple=True,
     help="The categories of a feature that the model knows only by number, in that order.",
 )
+@option(
+    "--predict",
+    type=click.Choice(["classes", "number", "outliers"]),
+    help="What an ONNX model gives, where its outputs and the target leave that open.",
+)
+@option("--threshold", metavar="SCORE", type=float, help="Where a detector's outliers begin.")
 @option("--flash", metavar="SIZE", help="The most for a node's thresholds and tables, such as 8kB.")
 def command(
     pipeline: Path,
@@ -48,11 +55,14 @@ def command(
     classes: tuple[str, ...],
     feature_names: tuple[str, ...],
     categories: tuple[str, ...],
+    predict: str | None,
+    threshold: float | None,
     flash: str | None,
 ) -> None:
     """Split a trained MODEL over the devices of PIPELINE, and check that it predicts the same.
 
-    MODEL is XGBoost JSON or UBJ, LightGBM text, a skops file, or with --allow-pickle a pickle.
+    MODEL is XGBoost JSON or UBJ, LightGBM text, CatBoost CBM or JSON, ONNX, a skops file, or with
+    --allow-pickle a pickle.
     For several targets, give one model with an output for each, or TARGET=MODEL for each.
     """
     from thinwire.bundle.pipeline import load_pipeline
@@ -70,6 +80,8 @@ def command(
         recordings,
         allow_pickle=allow_pickle,
         expect=expect,
+        predict=predict,
+        threshold=threshold,
         flash=flash,
         classes=_by_target(targets, "--classes", classes, _labels),
         feature_names=_by_target(targets, "--feature-names", feature_names, _listed),
@@ -79,6 +91,12 @@ def command(
     )
     bundle.save(output)
     report = bundle.cloud.report
+    if "whole" in report and not bundle.cloud.output.detects:
+        words = ["thinwire", "train", pipeline, *recordings, "--model", "mlp", "--teacher", model]
+        words += ["--allow-pickle"] * allow_pickle
+        words += ["--teacher-features", feature_names[-1]] if feature_names else []
+        words += ["--teacher-classes", classes[-1]] if classes else []
+        report["whole"]["teaching"] = shlex.join(map(str, [*words, "-o", "student.bundle"]))
     result({"bundle": output, "id": bundle.id} | report, f"{describe(report)}\n\nWrote {output}.")
 
 

@@ -11,7 +11,8 @@ import numpy as np
 
 from thinwire.bundle.bundle import Bundle
 from thinwire.bundle.pipeline import PipelineLike
-from thinwire.factoring.importers.binding import BoundModel, bind
+from thinwire.factoring.importers.binding import BoundModel, bind, with_meaning
+from thinwire.factoring.importers.estimator import Whole
 from thinwire.factoring.importers.forest import Forest
 from thinwire.factoring.importers.model_files import load_model
 from thinwire.factoring.measure import spread
@@ -20,7 +21,8 @@ from thinwire.factoring.splitting.crafted_rows import craft
 from thinwire.factoring.splitting.flash import with_flash, within_flash
 from thinwire.factoring.splitting.linear import LinearTerms
 from thinwire.factoring.splitting.trees import CodedForest
-from thinwire.factoring.splitting.verify import compare
+from thinwire.factoring.splitting.verify import Allowance, compare
+from thinwire.factoring.splitting.whole import MOST_ROWS, WholeModel
 from thinwire.factoring.table import FeatureTable, feature_table
 from thinwire.factoring.targets.each import for_each
 from thinwire.factoring.targets.models import models_by_target, require_count, split_each
@@ -45,6 +47,8 @@ def split(
     classes: Sequence[Label] | Mapping[str, Sequence[Label]] | None = None,
     feature_names: Sequence[str] | Mapping[str, Sequence[str]] | None = None,
     categories: Mapping[str, Sequence[Label]] | None = None,
+    predict: str | None = None,
+    threshold: float | None = None,
     flash: str | int | None = None,
 ) -> Bundle:
     """Split a model, given in memory or as a path, into a bundle that predicts as it does.
@@ -60,6 +64,7 @@ def split(
     pipeline = with_flash(pipeline, flash)
     targets, models = pipeline.recording.targets, models_by_target(pipeline, model)
     shared: dict[str, Any] = {"expect": expect, "categories": categories}
+    shared |= {"predict": predict, "threshold": threshold}
     by_option: dict[str, Any] = {"classes": classes, "feature_names": feature_names}
     opened = {name: _opened(it, allow_pickle) for name, it in (models or {"": model}).items()}
     table = feature_table(pipeline, data)
@@ -89,20 +94,24 @@ def split_table(
     classes: Sequence[Label] | None = None,
     feature_names: Sequence[str] | None = None,
     categories: Mapping[str, Sequence[Label]] | None = None,
+    predict: str | None = None,
+    threshold: float | None = None,
     origin: str | None = None,
 ) -> Bundle:
     """Split a model in memory, given the features of its training data.
 
     For what a model does not hold itself, in its own order: `classes` names its classes,
     `feature_names` its features, and `categories` the categories of a feature that it numbers.
-    `origin` is its file, for messages.
+    `predict` says whether an ONNX model gives "classes", a "number" or "outliers", and `threshold`
+    is the score above which a detector finds an outlier. `origin` is its file, for messages.
     """
     if not len(table):
         raise UserError("the data has no row of features. Give a recording longer than a window.")
     with _blaming(origin):
-        bound = bind(model, table, feature_names, categories)
+        bound = bind(with_meaning(model, table, predict, classes), table, feature_names, categories)
         require_count(table.pipeline, 1, "the model predicts 1 target")
-        bundle = _split(bound.widen(table), bound, _named(bound.estimator.output, classes))
+        output = _with_threshold(_named(bound.estimator.output, classes), threshold)
+        bundle = split_bound(bound.widen(table), bound, output)
     if expect is not None:
         from thinwire.factoring.splitting.compare_features import compare_features
 
@@ -110,33 +119,44 @@ def split_table(
     return bundle
 
 
-def _split(table: FeatureTable, model: BoundModel, output: Output) -> Bundle:
-    owned: dict[str | None, list[int]] = {o: [] for o in [*table.pipeline.stacking_order(), None]}
-    for i, name in enumerate(model.names):
-        owned[table.owners[name]].append(i)
+def split_bound(table: FeatureTable, model: BoundModel, output: Output) -> Bundle:
+    """Split a model over a table that it has widened, and check the result."""
+    owned = model.by_owner(table)
     core, description = model.estimator.core, model.estimator.description
     most_rows = _CHECKED_VALUES // len(model.names)
     if isinstance(core, Forest):
         most_rows = min(most_rows, _CHECKED_TREE_ROWS // len(core.roots))
+    elif isinstance(core, Whole):
+        most_rows = min(most_rows, MOST_ROWS)
     rows = spread(len(table), most_rows)
     data = np.stack([table.values[name][rows] for name in model.names])
 
     checked: dict[str, Any] = {"rows": len(rows)}
+    allowance: Allowance | None = None
+    thresholds = reached = 0
     if isinstance(core, Forest):
-        coded, rounding = CodedForest(model, core), None
+        coded = CodedForest(model, core)
         bundle = assemble(table, *coded.factor(owned), output, description)
         crafted, thresholds, reached = craft(coded, data, most_rows)
+    elif isinstance(core, Whole):
+        whole = WholeModel(model, core, data)
+        bundle = assemble(table, *whole.factor(owned), output, description)
+        crafted, allowance = whole.crafted_rows(), whole.allowed
     else:
         terms = LinearTerms(model, core)
         pieces, head, mergers = terms.factor(table.pipeline, owned)
         bundle = assemble(table, pieces, head, output, description, mergers)
-        crafted, rounding, thresholds, reached = terms.crafted_rows(), terms.rounding, 0, 0
+        crafted, allowance = terms.crafted_rows(), terms.allowed
     bundle.cloud.report["checked"] = checked | {
         "crafted_rows": crafted.shape[1],
         "thresholds": thresholds,
         "thresholds_checked": reached,
-        "largest_difference": max(compare(bundle, model, raw, rounding) for raw in (data, crafted)),
+        "largest_difference": max(
+            compare(bundle, model, raw, allowance) for raw in (data, crafted)
+        ),
     }
+    if isinstance(core, Whole):
+        bundle.cloud.report["whole"] = {"borderline_rows": whole.borderline}
     return bundle
 
 
@@ -152,6 +172,17 @@ def _named(output: Output, classes: Sequence[Label] | None) -> Output:
             f"model's classes, got {len(set(names))} in a list of {len(names)}."
         )
     return replace(output, classes=names)
+
+
+def _with_threshold(output: Output, threshold: float | None) -> Output:
+    if threshold is None:
+        return output
+    if not (output.detects and np.isfinite(threshold)):
+        raise UserError(
+            "--threshold: expected a finite score, for an outlier detector. If an ONNX model is "
+            "one, add --predict outliers."
+        )
+    return replace(output, boundary=float(threshold))
 
 
 @contextmanager

@@ -26,7 +26,16 @@ LAYERS = [
     "operators",
 ]
 MOST_FILES = 15
-TRAINING_LIBRARIES = {"jax", "lightgbm", "optax", "sklearn", "skops", "xgboost"}
+TRAINING_LIBRARIES = {
+    "catboost",
+    "jax",
+    "lightgbm",
+    "optax",
+    "skl2onnx",
+    "sklearn",
+    "skops",
+    "xgboost",
+}
 INPUT_OUTPUT_AND_CLOCKS = {"bytewax", "kafka", "paho", "socket", "sqlite3", "subprocess", "time"}
 
 

@@ -10,20 +10,24 @@ from typing import Any
 import numpy as np
 
 from thinwire.factoring.importers.estimator import (
+    GOALS,
+    UNSEEN_TEXT,
     Estimator,
     Front,
     Input,
+    OnnxModel,
     Values,
+    Whole,
     complaint,
     importer_for,
-    naming_advice,
+    text_as_number,
 )
 from thinwire.factoring.table import FeatureTable
 from thinwire.operators.blocks import Floats
 from thinwire.operators.errors import UserError, suggest
 from thinwire.operators.models.output import Label
 
-_UNSEEN = "\N{REPLACEMENT CHARACTER}unseen"
+_MOST_GUESSED_CLASSES = 20
 
 
 class BoundModel:
@@ -47,6 +51,8 @@ class BoundModel:
         self._filled: list[int] = []
         try:
             self.scores(self.typical[:, None])
+        except UserError:
+            raise
         except Exception as error:  # Each library has its own.
             raise UserError(
                 f"the model's own library fails on a typical row ({complaint(error)}). "
@@ -54,6 +60,8 @@ class BoundModel:
             ) from error
         self._filled = self._refusing(dict.fromkeys(range(len(inputs)), np.nan))
         self.strict = self._refusing({i: self._stranger(i) for i in self._known})
+        for i in self.strict if isinstance(estimator.core, Whole) else ():
+            self._known[i] = np.array([it for it in self._known[i] if self._accepts({i: it})])
         numeric = [i for i in range(len(inputs)) if i not in self.categories]
         self.takes_infinity = self._accepts(dict.fromkeys(numeric, np.inf))
         for i in self._filled:
@@ -102,6 +110,25 @@ class BoundModel:
         }
         return replace(table, values=values, categories=categories, channels=channels)
 
+    def every_category(self, i: int) -> Floats:
+        """Return the raw value of each of an input's categories and of an unseen one, if any."""
+        if i in self.categories:
+            return np.arange(len(self.categories[i]) + 1.0)
+        return np.append(self._known[i], self._stranger(i)) if i in self._known else np.empty(0)
+
+    def fill_unless_met(self) -> None:
+        """Let the mean or mode stand in for every input that the data never lacks."""
+        whole = [i for i, given in enumerate(self.inputs) if not np.isnan(given.values).any()]
+        self._filled = sorted({*self._filled, *whole})
+
+    def by_owner(self, table: FeatureTable) -> dict[str | None, list[int]]:
+        """Return each device's inputs in stacking order, and then the calendar's."""
+        owned: dict[str | None, list[int]] = {it: [] for it in table.pipeline.stacking_order()}
+        owned[None] = []
+        for i, name in enumerate(self.names):
+            owned[table.owners[name]].append(i)
+        return owned
+
     def show(self, i: int, value: float) -> str:
         """Spell a raw value for a message."""
         if np.isnan(value):
@@ -124,7 +151,7 @@ class BoundModel:
         return values
 
     def _texts(self, i: int, indices: Floats) -> Any:
-        texts = np.array([*self.categories[i], _UNSEEN, np.nan], object)
+        texts = np.array([*self.categories[i], UNSEEN_TEXT, np.nan], object)
         places = np.where(np.isnan(indices), -1, indices.clip(0, len(texts) - 2))
         return texts[places.astype(np.intp)]
 
@@ -173,16 +200,31 @@ class BoundModel:
         for i, name in enumerate(self.names):
             texts = [isinstance(label, str) for label in self.front.labels.get(i, ())]
             if i in self.categories and (i in measured or not all(texts)):
-                raise UserError(
-                    f'the model takes "{name}" as a number, but the data has text there. If you '
-                    f"numbered the text yourself: {naming_advice(name)} In scikit-learn, put an "
-                    "OrdinalEncoder or OneHotEncoder in the model's Pipeline."
-                )
+                raise text_as_number(name)
             if i not in self.categories and any(texts):
                 raise UserError(
                     f'the model takes "{name}" as text, such as "{self.front.labels[i][0]}", but '
                     "the data has numbers there. Train on what `thinwire features` writes."
                 )
+
+
+def with_meaning(
+    model: object, table: FeatureTable, predict: str | None, classes: Sequence[Label] | None
+) -> object:
+    """Add to an ONNX model what the user and the target say of its outputs. Others know that."""
+    if predict not in (None, *GOALS):
+        raise UserError(f'--predict: expected one of {", ".join(GOALS)}, got "{predict}".')
+    if hasattr(model, "SerializeToString"):
+        model = model.SerializeToString()
+    if not isinstance(model, bytes):
+        if predict:
+            raise UserError("--predict: only an ONNX model needs it. Leave the option out.")
+        return model
+    if classes is not None or table.target is None:
+        return OnnxModel(model, predict, None if classes is None else len(classes))
+    values = np.unique(table.target[~np.isnan(table.target)])
+    are_few = len(values) <= _MOST_GUESSED_CLASSES and np.array_equal(values, values.round())
+    return OnnxModel(model, predict, len(values) if are_few or table.target_categories else None)
 
 
 def bind(

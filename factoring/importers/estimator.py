@@ -18,8 +18,12 @@ from thinwire.factoring.importers.forest import Forest
 from thinwire.operators.blocks import Bools, Floats, Ints
 from thinwire.operators.errors import UserError
 from thinwire.operators.models.output import Label, Output
+from thinwire.operators.models.whole import WholeGraph
 
-_LIBRARIES = ("xgboost", "lightgbm", "sklearn")
+GOALS = ("classes", "number", "outliers")
+UNSEEN_TEXT = "\N{REPLACEMENT CHARACTER}unseen"
+
+_LIBRARIES = ("xgboost", "lightgbm", "catboost", "sklearn")
 
 Values: TypeAlias = list[NDArray[Any]]
 """One array for each input: floats, or objects for text. NaN is missing in both."""
@@ -47,6 +51,31 @@ class Linear:
 
 
 @dataclass(frozen=True)
+class Whole:
+    """A model that cannot be taken apart."""
+
+    graphs: tuple[WholeGraph, ...]
+    """Versions of it, the most precise first."""
+    reads_doubles: bool
+    """Whether its library would tell a value from that value's float32."""
+
+
+@dataclass(frozen=True)
+class OnnxModel:
+    """An ONNX file, with what is known of the meaning that it lacks."""
+
+    content: bytes
+    predict: str | None = None
+    """One of `GOALS`."""
+    classes: int | None = None
+    """How many classes the user named or the target has."""
+
+
+class NoExactSplit(UserError):
+    """The model needs more of a feature than its interval or its share of a sum."""
+
+
+@dataclass(frozen=True)
 class Estimator:
     """A model's arithmetic, and the library's own calls to check it against.
 
@@ -54,7 +83,7 @@ class Estimator:
     """
 
     description: str
-    core: Forest | Linear
+    core: Forest | Linear | Whole
     output: Output
     scores: Callable[[Any], Any]
     predict: Callable[[Any], Any]
@@ -82,19 +111,29 @@ class Front:
     labels: Mapping[int, Sequence[Label]]
     transforms: bool = False
     """Whether the other columns are rising functions of their inputs, rather than the inputs."""
+    untransformed: Callable[[Values], Any] | None = None
+
+    @property
+    def plain(self) -> Callable[[Values], Any]:
+        """Gives what the first of its transformers takes."""
+        return self.untransformed or self.feed
 
 
 def importer_for(model: object) -> ModuleType:
     """Return the module that reads a model, importing no library but the model's own.
 
-    It has `feature_names(model)`, `read(model, inputs)` and `read_estimator(model, sparse)`.
+    It has `feature_names(model)` and `read(model, inputs)`. If its models can end a Pipeline, it
+    also has `read_estimator(model, sparse)`.
     """
+    if isinstance(model, OnnxModel):
+        return import_module("thinwire.factoring.importers.from_onnx")
     packages = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
     for library in _LIBRARIES:
         if library in packages:
             return import_module(f"thinwire.factoring.importers.from_{library}")
     raise UserError(
-        f"expected a model from XGBoost, LightGBM or scikit-learn, got {type(model).__name__}."
+        "expected a model from XGBoost, LightGBM, CatBoost or scikit-learn, or ONNX, got "
+        f"{type(model).__name__}. A network from PyTorch or Keras must be exported to ONNX."
     )
 
 
@@ -165,6 +204,15 @@ def several_targets() -> UserError:
     """The refusal of a model with more than one target."""
     return UserError(
         "the model predicts several targets, and a pipeline has one. Train one for each."
+    )
+
+
+def text_as_number(name: str) -> UserError:
+    """The refusal of a model that knows a feature's texts only by number."""
+    return UserError(
+        f'the model takes "{name}" as a number, but the data has text there. If you numbered the '
+        f"text yourself: {naming_advice(name)} In scikit-learn, put an OrdinalEncoder or "
+        "OneHotEncoder in the model's Pipeline."
     )
 
 

@@ -1,8 +1,10 @@
 """Tree models in a form that no library owns."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,8 @@ from numpy.typing import NDArray
 
 from thinwire.operators.blocks import Bools, Floats, Ints
 from thinwire.operators.errors import UserError
+
+_MOST_DEPTH = 20_000
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,7 @@ class Forest:
         divisor: float = 1.0,
     ) -> None:
         """`base` is called last, since a library may crash on trees that prove damaged."""
-        self.rules, self.divisor = rules, divisor
+        self.columns, self.rules, self.divisor = columns, rules, divisor
         self.outputs = np.array([tree.output for tree in trees], np.int64)
         sizes = np.array([len(tree.left) for tree in trees])
         firsts = sizes.cumsum() - sizes
@@ -128,6 +132,34 @@ class Forest:
         return largest_rounding_within(thresholds) if self.rules.float32 else thresholds
 
 
+def side_by_side(forests: Sequence[Forest]) -> Forest:
+    """Return one forest of several that are alike, each with columns and outputs of its own."""
+
+    def firsts(sizes: list[int]) -> list[int]:
+        return list(accumulate(sizes[:-1], initial=0))
+
+    joined = copy(forests[0])
+    splits, leaves = (firsts([len(getattr(it, n)) for it in forests]) for n in ("left", "leaves"))
+    for name in ("roots", "left", "right"):
+        own = zip((getattr(it, name) for it in forests), splits, leaves, strict=True)
+        moved = [np.where(to < 0, to - leaf, to + split) for to, split, leaf in own]
+        setattr(joined, name, np.concatenate(moved))
+    for name in ("leaves", "base", "missing_left", "threshold", "blanks"):
+        setattr(joined, name, np.concatenate([getattr(it, name) for it in forests]))
+    columns, outputs = (
+        firsts([it.columns for it in forests]),
+        firsts([len(it.base) for it in forests]),
+    )
+    joined.column = np.concatenate([it.column + n for it, n in zip(forests, columns, strict=True)])
+    joined.outputs = np.concatenate(
+        [it.outputs + n for it, n in zip(forests, outputs, strict=True)]
+    )
+    joined.columns = sum(it.columns for it in forests)
+    pairs = zip(forests, splits, strict=True)
+    joined.sets = {first + split: own for it, first in pairs for split, own in it.sets.items()}
+    return joined
+
+
 def bitset_members(words: NDArray[Any]) -> Ints:
     """Return the places of the set bits in 32-bit words, lowest first."""
     return np.flatnonzero(np.unpackbits(words.astype("<u4").view(np.uint8), bitorder="little"))
@@ -147,16 +179,20 @@ def largest_rounding_within(limits: Floats) -> Floats:
 
 
 def _reachable_splits(roots: Ints, children: Ints, is_leaf: Bools) -> Ints:
-    """Return the splits that a root leads to, tree by tree and level by level."""
-    levels, level, seen = [], roots, 0
+    """Return the splits that a root leads to, tree by tree and level by level.
+
+    A split that several others lead to comes after them all.
+    """
+    levels: list[Ints] = []
+    level, largest = roots, np.diff(roots, append=len(is_leaf)).max()
     while len(level):
         level = level[~is_leaf[level]]
-        levels.append(level)
-        seen += len(level)
-        if seen > len(is_leaf):
+        levels.append(level := level[np.sort(np.unique(level, return_index=True)[1])])
+        if len(levels) > min(largest, _MOST_DEPTH):
             raise UserError("the model is damaged: a tree leads back into itself.")
         level = children[:, level].T.ravel()
-    splits = np.concatenate(levels)
+    backwards = np.concatenate(levels)[::-1]
+    splits = backwards[np.sort(np.unique(backwards, return_index=True)[1])][::-1]
     return splits[np.argsort(roots.searchsorted(splits, side="right"), kind="stable")]
 
 

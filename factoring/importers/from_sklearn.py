@@ -8,26 +8,31 @@ import numpy as np
 from scipy import sparse
 from sklearn import ensemble, linear_model, svm, tree
 from sklearn.base import is_classifier
+from sklearn.calibration import CalibratedClassifierCV
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.dummy import DummyClassifier, DummyRegressor
-from sklearn.neural_network import MLPClassifier, MLPRegressor
 
 from thinwire.factoring.importers import sklearn_internals as internals
+from thinwire.factoring.importers import sklearn_wrappers as wrappers
 from thinwire.factoring.importers.estimator import (
     Estimator,
     Front,
     Input,
     Linear,
-    Values,
+    NoExactSplit,
     class_labels,
     importer_for,
-    numbered,
     several_targets,
     untrained,
 )
 from thinwire.factoring.importers.forest import Forest, Rules, Tree, bitset_members
-from thinwire.factoring.importers.transformers import Routing, flatten, needed_inputs
-from thinwire.operators.blocks import Floats
-from thinwire.operators.errors import UserError
+from thinwire.factoring.importers.transformers import (
+    as_columns,
+    flatten,
+    front_of,
+    needed_inputs,
+    origins,
+)
 from thinwire.operators.models.output import Link, Output
 
 _TREES = (tree.DecisionTreeClassifier, tree.DecisionTreeRegressor)
@@ -44,6 +49,8 @@ _HISTOGRAM = (ensemble.HistGradientBoostingClassifier, ensemble.HistGradientBoos
 def feature_names(model: Any) -> tuple[list[str] | None, int]:
     """Return the model's names for its features, if it has any, and how many it takes."""
     first = _steps(model)[0]
+    if isinstance(first, wrappers.WRAPPERS):
+        return feature_names(wrappers.wrapped(first)[0])
     if hasattr(first, "predict") and importer_for(first).__name__ != __name__:
         named: tuple[list[str] | None, int] = importer_for(first).feature_names(first)
         return named
@@ -57,74 +64,57 @@ def feature_names(model: Any) -> tuple[list[str] | None, int]:
 
 def read(model: Any, inputs: Sequence[Input]) -> tuple[Front, Estimator]:
     """Read a model together with the transformers in front of it."""
-    *steps, last = _steps(model)
+    return _read(_steps(model), inputs, may_run_whole=True)
+
+
+def _read(
+    steps: list[Any], inputs: Sequence[Input], may_run_whole: bool
+) -> tuple[Front, Estimator]:
+    *before, last = steps
+    calibrates = isinstance(last, CalibratedClassifierCV)
+
+    def reader(inner: Any) -> tuple[Front, Estimator]:
+        return _read([*before, *_steps(inner)], inputs, may_run_whole and not calibrates)
+
+    try:
+        if isinstance(last, wrappers.WRAPPERS):
+            return wrappers.read(last, reader, before)
+        return _exactly(before, last, inputs)
+    except NoExactSplit as reason:
+        if not may_run_whole:
+            raise
+        from thinwire.factoring.importers import sklearn_whole
+
+        return sklearn_whole.read(steps, inputs, str(reason))
+
+
+def _exactly(steps: list[Any], last: Any, inputs: Sequence[Input]) -> tuple[Front, Estimator]:
     importer = importer_for(last)
     if importer.__name__ != __name__ and not steps:
         alone: tuple[Front, Estimator] = importer.read(last, inputs)
         return alone
-
-    routing = Routing(inputs)
-    first = [*steps, last][0]
-    needed = needed_inputs(first)
-    # A column that the first step drops is never looked at, so any other can hold its place.
-    columns = [routing.start[0]] * first.n_features_in_
-    for place, column in zip(needed, routing.start, strict=True):
-        columns[place] = column
-    for step in steps:
-        columns = routing.through(step, columns)
+    front, routing, columns = front_of(steps, last, inputs)
     estimator: Estimator = importer.read_estimator(last, routing.sparse)
     if routing.clips and isinstance(estimator.core, Linear):
-        raise UserError("a scaler with clip=True makes the model non-linear. Retrain without it.")
+        raise NoExactSplit("a scaler with clip=True makes the model non-linear.")
     # Histogram boosting encodes its categorical columns itself, and moves them to the front.
     inner = internals.histogram_preprocessor(last) if isinstance(last, _HISTOGRAM) else None
     if inner is not None:
         coded = [column for column, is_ in zip(columns, last.is_categorical_, strict=True) if is_]
         rest = [columns[i] for i in np.flatnonzero(~last.is_categorical_)]
         columns = routing.through(inner.named_transformers_["encoder"], coded) + rest
-    names = getattr(first, "feature_names_in_", np.arange(len(inputs)))[needed]
-
-    def feed(values: Values) -> Any:
-        # Transformers choose columns by name and keep each one's type, which takes a data frame.
-        import pandas as pd
-
-        series = {}
-        for i, (name, column) in enumerate(zip(names, values, strict=True)):
-            if labels := inputs[i].labels:
-                column = numbered(column, labels)
-            elif i in routing.none_is_missing and column.dtype == object:
-                column = np.where(pd.isna(column), np.array(None), column)
-            series[name] = pd.Series(column, dtype=column.dtype)
-        rows = pd.DataFrame(series)
-        for step in steps:
-            rows = step.transform(rows)
-        return rows
-
-    def as_columns(rows: Any) -> Floats:
-        rows = rows if inner is None else inner.transform(rows)
-        return np.asarray(rows.toarray() if sparse.issparse(rows) else rows, np.float64).T
-
-    front = Front(
-        feed,
-        as_columns,
-        np.array([column.source for column in columns], np.int64),
-        np.array([column.looked_up for column in columns], bool),
-        routing.labels,
-        transforms=bool(steps),
-    )
+        sources, looked_up = origins(columns)
+        front = replace(front, sources=sources, looked_up=looked_up)
+        front = replace(front, columns=lambda rows: as_columns(inner.transform(rows)))
     return front, estimator.behind([type(step).__name__ for step in steps])
 
 
 def read_estimator(model: Any, sparse: bool = False) -> Estimator:
     """Read the last step. Sparse input means the same to it as dense."""
     name = type(model).__name__
-    if isinstance(model, MLPClassifier | MLPRegressor):
-        raise UserError(
-            f"{name}'s first layer would send more than the raw data. Train a network that is "
-            "built for the link to imitate it: thinwire train --model mlp --teacher MODEL"
-        )
     if not hasattr(model, "n_features_in_"):
         raise untrained(model)
-    if getattr(model, "n_outputs_", 1) > 1:
+    if isinstance(model, _TREES + _FORESTS) and model.n_outputs_ > 1:
         raise several_targets()
     if isinstance(model, ensemble.IsolationForest | linear_model.SGDOneClassSVM):
         return _detector(model)
@@ -139,10 +129,7 @@ def read_estimator(model: Any, sparse: bool = False) -> Estimator:
     elif _is_linear(model):
         core, link, scores = _linear(model), _link(model), internals.raw_scores(model)
     else:
-        raise UserError(
-            f"{name} cannot be split exactly. From scikit-learn, thinwire splits decision trees, "
-            "random forests, extra trees, both kinds of gradient boosting, and linear models."
-        )
+        raise NoExactSplit(f"{name} is neither trees nor a linear model.")
     output = Output(
         class_labels(model) if is_classifier(model) else None,
         link,
@@ -208,7 +195,7 @@ def _link(model: Any) -> Link:
 
 
 def _is_linear(model: Any) -> bool:
-    known = isinstance(model, svm.LinearSVC | svm.LinearSVR) or any(
+    known = isinstance(model, svm.LinearSVC | svm.LinearSVR | LinearDiscriminantAnalysis) or any(
         kind.__module__.startswith("sklearn.linear_model.") for kind in type(model).__mro__
     )
     return known and hasattr(model, "coef_")
@@ -259,9 +246,9 @@ def _isolating(model: Any) -> Forest:
 
 def _boosted(model: Any) -> Forest:
     if not isinstance(model.init_, str | DummyClassifier | DummyRegressor):
-        raise UserError(
-            f"boosting starts from a {type(model.init_).__name__}, which needs the raw values. "
-            "Retrain with init=None."
+        raise NoExactSplit(
+            f"boosting starts from a {type(model.init_).__name__}, which needs the raw values, as "
+            "init=None would not."
         )
     trees = [
         _tree(member, model.learning_rate, output)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 
 from thinwire.factoring.importers.estimator import complaint
@@ -14,6 +15,11 @@ MAX_BYTES = 4 << 30
 _PICKLE_STARTS = (b"\x80", b"\x78", b"\x1f\x8b", b"BZ", b"\xfd7zXZ", b"\x5d\x00", b"\x04\x22M\x18")
 """Pickle itself, and what joblib can compress it with."""
 
+_ONNX_START = b"\x08"
+"""The tag of the first field of every ONNX model."""
+_NETWORK_MEMBER = re.compile(rb"(/data\.pkl|model\.weights\.h5)")
+
+_KERNELS = ("ConstantKernel", "DotProduct", "Matern", "Product", "RBF", "Sum", "WhiteKernel")
 _SKOPS_TRUSTED = frozenset(
     {
         "builtins.bytearray",
@@ -26,6 +32,7 @@ _SKOPS_TRUSTED = frozenset(
         "lightgbm.sklearn.LGBMRegressor",
         "numpy.dtype",
         *PRIVATE_TYPES,
+        *(f"sklearn.gaussian_process.kernels.{name}" for name in _KERNELS),
         "xgboost.core.Booster",
         "xgboost.sklearn.XGBClassifier",
         "xgboost.sklearn.XGBRFClassifier",
@@ -38,7 +45,7 @@ _SKOPS_TRUSTED = frozenset(
 
 
 def load_model(path: Path, allow_pickle: bool = False) -> object:
-    """Return the model in a file, whose format is told by its content."""
+    """Return the model in a file, whose format is told by its content. ONNX stays bytes."""
     try:
         if path.stat().st_size > MAX_BYTES:
             raise UserError("expected a model of at most 4 GB.")
@@ -46,19 +53,30 @@ def load_model(path: Path, allow_pickle: bool = False) -> object:
     except OSError as error:
         raise UserError(f"{error.strerror}.") from error
     text = content.removeprefix(b"\xef\xbb\xbf").lstrip()
+    is_zip = content.startswith(b"PK\x03\x04")
     load: Callable[[], object]
-    if text.startswith(b"{"):
+    if content.startswith(_ONNX_START):
+        return content
+    if content.startswith(b"CBM1") or (text.startswith(b"{") and b'"features_info"' in text):
+        kind, load = "a CatBoost model", lambda: _catboost(text)
+    elif text.startswith(b"{"):
         kind, load = "an XGBoost model", lambda: _xgboost(text)
     elif re.match(rb"tree\s+version=", text):
         kind, load = "a LightGBM model", lambda: _lightgbm(text)
-    elif content.startswith(b"PK\x03\x04"):
+    elif content.startswith(b"\x89HDF") or (is_zip and _NETWORK_MEMBER.search(content)):
+        raise UserError(
+            "this is a network in PyTorch's or Keras's own format. Export it to ONNX, with "
+            'torch.onnx.export(..., external_data=False) or model.export(..., format="onnx").'
+        )
+    elif is_zip:
         kind, load = "a skops file", lambda: _skops(content)
     elif content.startswith(_PICKLE_STARTS):
         kind, load = "a pickle", lambda: _pickle(path, allow_pickle)
     else:
         raise UserError(
-            "expected XGBoost's JSON or UBJ, LightGBM's text, a skops file or a pickle. With "
-            'XGBoost, call save_model("model.json"); with LightGBM, save_model("model.txt").'
+            "expected XGBoost's JSON or UBJ, LightGBM's text, CatBoost's CBM or JSON, ONNX, a "
+            'skops file or a pickle. With XGBoost, call save_model("model.json"); with LightGBM, '
+            'save_model("model.txt").'
         )
     try:
         return load()
@@ -91,6 +109,14 @@ def _lightgbm(content: bytes) -> object:
         raise UserError("this LightGBM model is cut short. Save or copy it again.")
     # Given the sizes of the trees, LightGBM reads them in threads, where a fault ends the process.
     return lightgbm.Booster(model_str=re.sub(r"(?m)^tree_sizes=.*\n", "", text.rstrip() + "\n"))
+
+
+def _catboost(content: bytes) -> object:
+    if not find_spec("catboost"):
+        raise UserError("this is a CatBoost model, and reading one takes: pip install catboost")
+    from thinwire.factoring.importers.from_catboost import loaded
+
+    return loaded(content)
 
 
 def _skops(content: bytes) -> object:

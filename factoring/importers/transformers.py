@@ -8,14 +8,24 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 from sklearn import preprocessing
 from sklearn.compose import ColumnTransformer
 from sklearn.feature_selection import SelectorMixin
+from sklearn.frozen import FrozenEstimator
 from sklearn.impute import MissingIndicator, SimpleImputer
 from sklearn.pipeline import Pipeline
 
 from thinwire.factoring.importers import sklearn_internals as internals
-from thinwire.factoring.importers.estimator import Input
+from thinwire.factoring.importers.estimator import (
+    Front,
+    Input,
+    NoExactSplit,
+    Values,
+    numbered,
+    untrained,
+)
+from thinwire.operators.blocks import Bools, Floats, Ints
 from thinwire.operators.errors import UserError
 from thinwire.operators.models.output import Label
 
@@ -41,6 +51,8 @@ def flatten(step: Any) -> list[Any]:
     """Return the steps of a pipeline that do something, those of nested pipelines included."""
     if isinstance(step, Pipeline):
         return [inner for _, outer in step.steps for inner in flatten(outer)]
+    if isinstance(step, FrozenEstimator):
+        return flatten(step.estimator)
     idle = isinstance(step, preprocessing.FunctionTransformer) and step.func is None
     return [] if idle or step is None or step == "passthrough" else [step]
 
@@ -51,6 +63,56 @@ def needed_inputs(first: Any) -> list[int]:
         return list(range(first.n_features_in_))
     kept = [name for name, inner, _ in first.transformers_ if inner != "drop"]
     return sorted({int(i) for name in kept for i in internals.columns_given_to(first, name)})
+
+
+def front_of(
+    steps: Sequence[Any], after: Any, inputs: Sequence[Input]
+) -> tuple[Front, "Routing", list[Column]]:
+    """Return the front that some transformers make for the step `after` them."""
+    routing, first = Routing(inputs), [*steps, after][0]
+    if not hasattr(first, "n_features_in_"):
+        raise untrained(first)
+    needed = needed_inputs(first)
+    # A column that the first step drops is never looked at, so any other can hold its place.
+    columns = [routing.start[0]] * first.n_features_in_
+    for place, column in zip(needed, routing.start, strict=True):
+        columns[place] = column
+    for step in steps:
+        columns = routing.through(step, columns)
+    names = getattr(first, "feature_names_in_", np.arange(len(inputs)))[needed]
+
+    def frame(values: Values) -> Any:
+        # Transformers choose columns by name and keep each one's type, which takes a data frame.
+        import pandas as pd
+
+        series = {}
+        for i, (name, column) in enumerate(zip(names, values, strict=True)):
+            if labels := inputs[i].labels:
+                column = numbered(column, labels)
+            elif i in routing.none_is_missing and column.dtype == object:
+                column = np.where(pd.isna(column), np.array(None), column)
+            series[name] = pd.Series(column, dtype=column.dtype)
+        return pd.DataFrame(series)
+
+    def feed(values: Values) -> Any:
+        rows = frame(values)
+        for step in steps:
+            rows = step.transform(rows)
+        return rows
+
+    front = Front(feed, as_columns, *origins(columns), routing.labels, bool(steps), frame)
+    return front, routing, columns
+
+
+def origins(columns: Sequence[Column]) -> tuple[Ints, Bools]:
+    """Return the `sources` and `looked_up` of a front."""
+    sources = np.array([column.source for column in columns], np.int64)
+    return sources, np.array([column.looked_up for column in columns], bool)
+
+
+def as_columns(rows: Any) -> Floats:
+    """Turn what a transformer gives into (columns, rows)."""
+    return np.asarray(rows.toarray() if sparse.issparse(rows) else rows, np.float64).T
 
 
 class Routing:
@@ -86,17 +148,14 @@ class Routing:
             return [columns[i] for i in step.get_support(indices=True)]
         if isinstance(step, ColumnTransformer):
             return self._side_by_side(step, columns)
-        raise UserError(
-            f"the step {type(step).__name__} cannot be split exactly. A step may only scale, "
-            "impute, encode or select single columns: StandardScaler, MinMaxScaler, MaxAbsScaler, "
-            "RobustScaler, SimpleImputer, MissingIndicator, OneHotEncoder, OrdinalEncoder, "
-            "TargetEncoder, a feature selector, or a ColumnTransformer of these. Retrain without "
-            "it; lags and rolling statistics belong in the pipeline file's [features]."
+        raise NoExactSplit(
+            f"the step {type(step).__name__} does more than scale, impute, encode or select "
+            "single columns."
         )
 
     def _side_by_side(self, step: Any, columns: list[Column]) -> list[Column]:
         if any(weight <= 0 for weight in (step.transformer_weights or {}).values()):
-            raise UserError("transformer_weights must be positive. Retrain with positive ones.")
+            raise NoExactSplit("some transformer_weights are not positive.")
         joined = []
         for name, inner, _ in step.transformers_:
             chosen = [columns[i] for i in internals.columns_given_to(step, name)]

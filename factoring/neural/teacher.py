@@ -15,11 +15,14 @@ import numpy as np
 
 from thinwire.bundle import archive
 from thinwire.bundle.bundle import Bundle, BundleLike, Part, load_bundle
-from thinwire.factoring.importers.from_networks import from_onnx, from_sklearn, is_sklearn_network
-from thinwire.factoring.importers.model_files import MAX_BYTES, load_model
+from thinwire.factoring.importers.binding import bind, with_meaning
+from thinwire.factoring.importers.estimator import OnnxModel, Whole
+from thinwire.factoring.importers.model_files import load_model
 from thinwire.factoring.measure import spread, with_past
 from thinwire.factoring.neural.monolith import MEASURED_ROWS
-from thinwire.factoring.split import split_table
+from thinwire.factoring.split import split_bound
+from thinwire.factoring.splitting.assemble import assemble
+from thinwire.factoring.splitting.whole import WholeModel
 from thinwire.factoring.table import FeatureTable
 from thinwire.operators.blocks import Floats
 from thinwire.operators.errors import UserError, suggest
@@ -27,8 +30,6 @@ from thinwire.operators.models.output import Label, Output, plain_label
 
 _LEAST_PROBABILITY = 1e-6
 _CHUNK_VALUES = 1 << 22
-_ONNX_START = b"\x08"
-"""The tag of the first field of every ONNX model."""
 
 
 def read_teacher(
@@ -42,22 +43,16 @@ def read_teacher(
 ) -> Bundle:
     """Turn a user's model, in memory or in a file, into a teacher over the features of `table`.
 
-    It may be anything that `split` reads, a scikit-learn MLP, ONNX, or a bundle. `features` and
-    `classes` give the names that the model lacks, in its own order.
+    It may be anything that `split` reads, or a bundle. `features` and `classes` give
+    the names that the model lacks, in its own order.
     """
     with _blaming(source):
         model = (
             _opened(Path(source), allow_pickle) if isinstance(source, str | PathLike) else source
         )
         some = table.take(spread(len(table), 5 * MEASURED_ROWS))
-        if isinstance(model, Bundle):
-            teacher = model
-        elif isinstance(model, bytes) or hasattr(model, "SerializeToString"):
-            teacher = from_onnx(model, some, features, classifies=task_classes is not None)
-        elif is_sklearn_network(model):
-            teacher = from_sklearn(model, some, features)
-        else:
-            teacher = split_table(some, model, feature_names=features)
+        goal = "number" if task_classes is None else "classes"
+        teacher = model if isinstance(model, Bundle) else _as_bundle(model, some, features, goal)
         if classes is not None:
             teacher = _renamed(teacher, classes)
         soft_labels(teacher, some.take(slice(1)), task_classes)
@@ -94,12 +89,25 @@ def soft_labels(
     return result
 
 
+def _as_bundle(
+    model: object, table: FeatureTable, names: Sequence[str] | None, goal: str
+) -> Bundle:
+    if isinstance(model := with_meaning(model, table, None, None), OnnxModel):
+        model = replace(model, predict=goal)
+    bound = bind(model, table, names)
+    table, estimator = bound.widen(table), bound.estimator
+    if not isinstance(estimator.core, Whole):
+        return split_bound(table, bound, estimator.output)
+    table = table.take(slice(MEASURED_ROWS))
+    whole = WholeModel(bound, estimator.core, np.stack([table.values[it] for it in bound.names]))
+    pieces, head = whole.factor(bound.by_owner(table), as_floats=True)
+    return assemble(table, pieces, head, estimator.output, estimator.description)
+
+
 def _opened(path: Path, allow_pickle: bool) -> object:
     try:
         with path.open("rb") as file:
             start = file.read(len(archive.MAGIC))
-            if start.startswith(_ONNX_START) and path.stat().st_size <= MAX_BYTES:
-                return start + file.read()
     except OSError as error:
         raise UserError(f'{error.strerror}. Give a model\'s file, or "auto".') from error
     return load_bundle(path) if start == archive.MAGIC else load_model(path, allow_pickle)

@@ -1,15 +1,39 @@
-"""Rows made to reach a forest's splits and to fall on both sides of each."""
+"""Rows made to test a model: one input at a time, or on both sides of a forest's splits."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
+from thinwire.factoring.importers.binding import BoundModel
 from thinwire.factoring.measure import spread
 from thinwire.factoring.splitting.interval_codes import trial_values
 from thinwire.factoring.splitting.trees import CodedForest
 from thinwire.operators.blocks import Floats, Ints
+from thinwire.operators.models.linear import LARGEST
 
 _ROWS_A_SPLIT = 8
 _MAX_SPLITS = 20_000
 _MAX_TRIALS = 24
+
+
+def single_trials(model: BoundModel, i: int) -> Floats:
+    """Return an input's centre, a value away from it, a missing value and each category."""
+    centre, edges = model.typical[i], model.label_edges(i)
+    if len(edges):
+        away = edges[-1] if edges[-1] != centre else edges[min(1, len(edges) - 1)]
+    else:
+        values = model.inputs[i].values
+        away = centre + max(np.abs(values[np.abs(values) < LARGEST]).max(initial=0), 1.0)
+    return np.concatenate([[centre, away], trial_values(edges)])
+
+
+def one_at_a_time(bases: Floats, trials: Sequence[Floats], most_rows: int) -> Floats:
+    """Return (inputs, rows) of `bases`, each with one input set to one of its trials."""
+    inputs = np.arange(len(trials)).repeat([len(values) for values in trials])
+    chosen = spread(len(inputs), most_rows)
+    rows = bases[:, np.random.default_rng(0).integers(bases.shape[1], size=len(chosen))]
+    rows[inputs[chosen], np.arange(len(chosen))] = np.concatenate(trials)[chosen]
+    return rows
 
 
 def craft(coded: CodedForest, data: Floats, most_rows: int) -> tuple[Floats, int, int]:

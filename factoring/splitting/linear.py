@@ -8,9 +8,9 @@ import numpy as np
 from thinwire.bundle.pipeline import Pipeline
 from thinwire.factoring.importers.binding import BoundModel
 from thinwire.factoring.importers.estimator import Linear
-from thinwire.factoring.measure import spread
 from thinwire.factoring.splitting.assemble import Piece
-from thinwire.factoring.splitting.interval_codes import share_codes, trial_values
+from thinwire.factoring.splitting.crafted_rows import one_at_a_time, single_trials
+from thinwire.factoring.splitting.interval_codes import share_codes
 from thinwire.operators.blocks import Floats, Ints
 from thinwire.operators.errors import UserError
 from thinwire.operators.models.intervals import IntervalEncoder
@@ -37,7 +37,7 @@ class LinearTerms:
     def __init__(self, model: BoundModel, linear: Linear) -> None:
         self._model = model
         front, centres = model.front, model.typical
-        trials = {i: self._trials(i) for i in range(len(centres))}
+        trials = {i: single_trials(model, i) for i in range(len(centres))}
         columns = model.columns(trials, narrow=False)
         at_centre = columns[:, 0]
         moved = columns - at_centre[:, None]
@@ -94,7 +94,7 @@ class LinearTerms:
         top = [rows for node in pipeline.inputs(None) for rows in sent_rows(node)] + own_rows(None)
         return pieces, replace(_stacked(top), base=self.base), mergers
 
-    def rounding(self, raw: Floats) -> Floats:
+    def allowed(self, raw: Floats, ours: Floats, theirs: Floats) -> Floats:
         """Return how far float32, here or in the library, may move each score of some rows."""
         centres = self._model.typical[:, None]
         sizes = np.where(np.abs(raw) < LARGEST, np.abs(raw), np.abs(self.fills[:, None]))
@@ -105,23 +105,8 @@ class LinearTerms:
     def crafted_rows(self) -> Floats:
         """Return rows with one input at a time missing, zero or in each of its categories."""
         centres = self._model.typical
-        trials = [np.append(self._trials(i), 0.0) for i in range(len(centres))]
-        inputs = np.arange(len(centres)).repeat([len(values) for values in trials])
-        chosen = spread(len(inputs), _MAX_CRAFTED_VALUES // len(centres))
-        rows = centres[:, None].repeat(len(chosen), axis=1)
-        rows[inputs[chosen], np.arange(len(chosen))] = np.concatenate(trials)[chosen]
-        return rows
-
-    def _trials(self, i: int) -> Floats:
-        """Return the centre, a value away from it, a missing value and each category."""
-        model, centre = self._model, self._model.typical[i]
-        edges = model.label_edges(i)
-        if len(edges):
-            away = edges[-1] if edges[-1] != centre else edges[min(1, len(edges) - 1)]
-        else:
-            values = model.inputs[i].values
-            away = centre + max(np.abs(values[np.abs(values) < LARGEST]).max(initial=0), 1.0)
-        return np.concatenate([[centre, away], trial_values(edges)])
+        trials = [np.append(single_trials(self._model, i), 0.0) for i in range(len(centres))]
+        return one_at_a_time(centres[:, None], trials, _MAX_CRAFTED_VALUES // len(centres))
 
     def _encoder(self, used: list[int]) -> tuple[SumEncoder, Adder]:
         measured = [i for i in used if self.slopes[i].any()]

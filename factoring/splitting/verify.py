@@ -1,12 +1,14 @@
 """Compares a bundle with the library that its model came from, before anyone relies on it."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from itertools import product
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from thinwire.bundle.bundle import Bundle
 from thinwire.factoring.importers.binding import BoundModel
+from thinwire.factoring.importers.estimator import Whole
 from thinwire.factoring.measure import spread
 from thinwire.operators.blocks import Floats
 from thinwire.operators.errors import UserError
@@ -17,15 +19,14 @@ TOLERANCE = 1e-5
 _CHUNK_VALUES = 1 << 21
 _OUTCOME_ROWS = 2000
 _HUGE = 1e30
+_TIED = 1e-12
+
+Allowance: TypeAlias = Callable[[Floats, Floats, Floats], Floats]
+"""How far each score may differ, given the rows, our scores and the library's."""
 
 
-def compare(
-    bundle: Bundle, model: BoundModel, raw: Floats, rounding: Callable[[Floats], Floats] | None
-) -> float:
-    """Return the largest difference of a raw score on (inputs, rows), or refuse the model.
-
-    `rounding` gives the error that float32 may cause in each score, where sums are sent.
-    """
+def compare(bundle: Bundle, model: BoundModel, raw: Floats, allowance: Allowance | None) -> float:
+    """Return the largest difference of a raw score on (inputs, rows), or refuse the model."""
     if model.front.transforms or not model.takes_infinity:
         overflows = (np.abs(raw) > _HUGE) & ~(np.isinf(raw) & model.takes_infinity)
         raw = raw[:, ~overflows.any(axis=0)]
@@ -37,7 +38,9 @@ def compare(
         ours, theirs = scores_of(bundle, features), model.scores(rows)
         # Scores that are all tiny must not pass for being tiny.
         unit = min(float(np.abs(theirs).max()), 1.0)
-        allowed = rounding(rows) if rounding else TOLERANCE * np.maximum(np.abs(theirs), unit)
+        allowed = TOLERANCE * np.maximum(np.abs(theirs), unit)
+        if allowance:
+            allowed = allowance(rows, np.asarray(ours, np.float64), theirs)
         _require(np.abs(ours - theirs) <= allowed, "a raw score", ours, theirs, model, rows)
         largest = max(largest, float(np.abs(ours - theirs).max()))
         if not start:
@@ -73,13 +76,22 @@ def _compare_outcomes(
             close | (low <= theirs) & (theirs <= high), "a prediction", ours, theirs, model, rows
         )
         return
-    rivals = scores if len(scores) > 1 else np.concatenate([scores, scores * 0 + output.boundary])
-    second, best = np.sort(rivals, axis=0)[-2:]
-    _require((ours == theirs) | (best - second <= 2 * slack), "a label", ours, theirs, model, rows)
-    if estimator.probabilities and outcome.probabilities is not None:
+    # A calibration can be steep and a threshold can lie anywhere, so each score is moved in turn.
+    possible, reach = ours == theirs, np.full(len(slack), TOLERANCE)
+    for row, side in product(range(len(scores)), (-2, 2)):
+        moved = scores.astype(np.float64)
+        moved[row] += side * slack
+        other = output.outcome(moved)
+        possible |= output.labels(other.prediction) == theirs
+        if other.probabilities is not None and outcome.probabilities is not None:
+            reach += np.abs(other.probabilities - outcome.probabilities).max(axis=0)
+    if estimator.probabilities and (own := outcome.probabilities) is not None:
         chances = np.asarray(model.call(estimator.probabilities, rows)).T
-        near = ~(np.abs(outcome.probabilities - chances) > TOLERANCE + 2 * slack * output.scale)
-        _require(near, "a probability", outcome.probabilities, chances, model, rows)
+        _require(~(np.abs(own - chances) > reach), "a probability", own, chances, model, rows)
+        second, best = np.sort(own, axis=0)[-2:]
+        lead = best - second if output.cutoff is None else own[output.cutoff_class] - output.cutoff
+        possible |= np.abs(lead) <= _TIED
+    _require(possible, "a label", ours, theirs, model, rows)
 
 
 def _require(
@@ -91,9 +103,15 @@ def _require(
     row = int(wrong.argmax())
     place = int(agree[:, row].argmin()), row
     shown = [f"{name} = {model.show(i, rows[i, row])}" for i, name in enumerate(model.names[:8])]
+    advice = "If the model is a plain one of a supported kind, please report this."
+    if isinstance(model.estimator.core, Whole):
+        advice = (
+            "Its ONNX graph must treat each row alone and without chance. If skl2onnx made it, "
+            "scale the features in the model's Pipeline, or train a model of another kind."
+        )
     raise UserError(
         f"this model cannot be split exactly, so no bundle was made. On {wrong.sum():,} of "
         f"{len(wrong):,} rows, {what} differs from the library's own: {ours[place]} against "
         f"{theirs[place]} where {', '.join(shown)}{', ...' if len(model.names) > 8 else ''}. "
-        "If the model is a plain one of a supported kind, please report this."
+        f"{advice}"
     )

@@ -27,6 +27,9 @@ _MOVE_PREDICTIONS = 1_000_000
 _MOST_STEPS = 256
 _LONGEST_MOVE_TICKS = 8
 _MOST_STRETCH = 8
+_WIDEST_TABLE = 1 << 18
+_MOST_EFFECT = 1e6
+"""Far beyond any limit, and small enough to leave a sum of steps its precision."""
 _STEEPEST = 1e30
 """The slope of a float that never moved, so that any move of it is sent."""
 
@@ -38,18 +41,22 @@ class Influence:
     lows: Floats
     highs: Floats
     steps: tuple[Floats, ...] = ()
-    """For each column of codes, the distance from each code to the next."""
+    """For each column of codes, the distance from each of its knots to the next."""
     slopes: Floats | None = None
+    knots: tuple[Ints, ...] = ()
+    """All of a column's codes, unless it is wide."""
 
     def trigger(self, limit: float) -> Trigger:
         """Return the rule by which the device speaks once it has moved further than `limit`."""
         slopes = None if self.slopes is None else self.slopes * (LIMIT / limit)
         positions = []
-        for steps in self.steps:
+        for steps, knots in zip(self.steps, self.knots, strict=True):
             # All steps past the limit act alike, and cutting them short keeps the table narrow.
-            scale = np.append(0, np.minimum(steps * (LIMIT / limit), LIMIT + 2).cumsum()).round()
+            moves = np.minimum(steps * (LIMIT / limit), (LIMIT + 2) * np.diff(knots))
+            scale = np.append(0, moves.cumsum()).round()
             positions.append(scale.astype(np.min_scalar_type(int(scale[-1]))))
-        return Trigger(self.lows, self.highs, tuple(positions), slopes)
+        sparse = self.knots if any(it[-1] >= len(it) for it in self.knots) else None
+        return Trigger(self.lows, self.highs, tuple(positions), slopes, sparse)
 
 
 class Probe:
@@ -76,9 +83,11 @@ class Probe:
         lows, highs = np.array([_usual_range(seen, name) for name in names]).T.copy()
         moves = self._some_moves(device, names)
         coded = [it for it in code_alphabets(part.encoder, width).tolist() if it != FLOAT_CODES]
-        steps = tuple(self._steps(device, *it, moves) for it in enumerate(coded))
+        own = self._sent.own[device]
+        knots = tuple(_knots(own[column][self._rows], it) for column, it in enumerate(coded))
+        steps = tuple(self._steps(device, *it, moves) for it in enumerate(knots))
         slopes = [self._slope(device, column, moves) for column in range(len(coded), width)]
-        return Influence(lows, highs, steps, np.array(slopes) if slopes else None)
+        return Influence(lows, highs, steps, np.array(slopes) if slopes else None, knots)
 
     def _some_moves(self, device: str, names: list[str]) -> tuple[Ints, Ints]:
         """Return rows, and rows shortly before them that lack the same features."""
@@ -94,25 +103,27 @@ class Probe:
             return _STEEPEST
         return float(np.linalg.norm(self._effects(device, column, moves[0], now, before)) / moved)
 
-    def _steps(self, device: str, column: int, alphabet: int, moves: tuple[Ints, Ints]) -> Floats:
-        codes, count = self._sent.own[device][column], self._rows_a_step
-        knots = np.unique(np.linspace(0, alphabet - 1, _MOST_STEPS + 1).round().astype(np.int64))
-        order = self._rows[np.argsort(codes[self._rows] + self._random.random(len(self._rows)))]
+    def _steps(self, device: str, column: int, codes: Ints, moves: tuple[Ints, Ints]) -> Floats:
+        """Return the distance from each of some rising `codes` to the next."""
+        sent, count = self._sent.own[device][column], self._rows_a_step
+        tried = np.unique(np.linspace(0, len(codes) - 1, _MOST_STEPS + 1).round().astype(np.int64))
+        knots = codes[tried]
+        order = self._rows[np.argsort(sent[self._rows] + self._random.random(len(self._rows)))]
         reach = max(len(order) // 20, count)
-        near = codes[order].searchsorted(knots[1:]).repeat(count)
+        near = sent[order].searchsorted(knots[1:]).repeat(count)
         rows = order[
             (near + self._random.integers(-reach, reach, len(near))).clip(0, len(order) - 1)
         ]
         effects = self._effects(
             device, column, rows, knots[:-1].repeat(count), knots[1:].repeat(count)
         )
-        steps: Floats = (effects.reshape(-1, count).mean(axis=1) / np.diff(knots)).repeat(
-            np.diff(knots)
-        )
+        spans = np.minimum(effects, _MOST_EFFECT).reshape(-1, count).mean(axis=1)
+        steps: Floats = (spans / np.diff(tried)).repeat(np.diff(tried))
 
-        now, before = (codes[rows] for rows in moves)
+        now, before = (sent[rows] for rows in moves)
         scale = np.append(0, steps.cumsum())
-        if not (moved := np.linalg.norm(scale[now] - scale[before])):
+        moved = np.linalg.norm(np.interp(now, codes, scale) - np.interp(before, codes, scale))
+        if not moved:
             return steps
         stretch = float(
             np.linalg.norm(self._effects(device, column, moves[0], now, before)) / moved
@@ -127,7 +138,8 @@ class Probe:
         own = self._sent.own[device][:, rows]
         own[column] = np.concatenate([first, second])
         one, other = np.hsplit(self._outputs(self._sent.given({device: own}, rows), rows), 2)
-        return np.asarray(np.linalg.norm(np.nan_to_num(one - other), axis=0), np.float64)
+        with np.errstate(over="ignore", invalid="ignore"):
+            return np.asarray(np.linalg.norm(np.nan_to_num(one - other), axis=0), np.float64)
 
     def _outputs(self, stacked: Partials, rows: Ints) -> Floats:
         each = zip(self._each_output(stacked, rows), self._scales, strict=True)
@@ -144,6 +156,16 @@ class Probe:
                 yield outcome.prediction[None].astype(np.float64)
             else:
                 yield np.asarray(raw if outcome.figures is None else outcome.figures, float)
+
+
+def _knots(codes: Partials, alphabet: int) -> Ints:
+    """Return every code or, of a wide column, some that are closest where its `codes` are."""
+    if alphabet <= _WIDEST_TABLE:
+        return np.arange(alphabet)
+    usual = np.quantile(codes, np.linspace(0, 1, _MOST_STEPS // 2), method="nearest")
+    beyond = 2 ** np.arange(33)
+    found = [usual, int(usual[0]) - beyond, int(usual[-1]) + beyond]
+    return np.unique(np.concatenate(found).clip(0, alphabet - 1))
 
 
 def _usual_range(table: FeatureTable, name: str) -> tuple[float, float]:

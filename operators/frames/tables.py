@@ -203,6 +203,9 @@ def _first_rows(counts: Floats, room: int) -> tuple[Floats, Ints]:
 def _step_rows(counts: Floats, room: int) -> tuple[Floats, Ints]:
     """As `_first_rows`, for counts by (position, motion, level, token)."""
     positions, tokens = len(counts), counts.shape[-1]
+    # A wide column has many tokens, and most of its positions never occur.
+    seen = np.flatnonzero(counts[:, UNMOVED, 0].any(axis=1))
+    counts = counts[seen]
     overall = _blend(counts[:, UNMOVED, 0].sum(axis=0), 1 / np.arange(1, tokens + 1), 4)
     by_motion = _blend(counts.sum(axis=(0, 2), keepdims=True), overall)
     by_level = _blend(counts.sum(axis=0, keepdims=True), by_motion)
@@ -212,7 +215,9 @@ def _step_rows(counts: Floats, room: int) -> tuple[Floats, Ints]:
     own = _blend(counts, by_level * pull, 2 * _PRIOR_WEIGHT)
     fallback = np.tile(np.arange(MOTIONS * LEVELS), positions)
     counts, own, by_level = (rows.reshape(-1, tokens) for rows in (counts, own, by_level))
-    return _choose(counts, own, by_level, fallback, room)
+    chances, chosen = _choose(counts, own, by_level, fallback[: len(counts)], room)
+    fallback.reshape(positions, -1)[seen] = chosen.reshape(len(seen), MOTIONS * LEVELS)
+    return chances, fallback
 
 
 def _choose(

@@ -32,13 +32,17 @@ class Trigger:
     """For each column of codes, the position of each code."""
     slopes: Floats | None = None
     """For each column of floats, what turns a value into its position. Floats follow any codes."""
+    knots: tuple[Ints, ...] | None = None
+    """Where some column is too wide for a table: for each, the codes that have `positions`.
+    Those of the codes between them are interpolated."""
 
     def place(self, partials: Partials) -> NDArray[Any]:
         """Turn (width, ticks) partials into (ticks, width) positions."""
         if self.slopes is not None and not self.positions:
             return np.multiply(floats_of(partials).T, self.slopes, order="C")
         table, firsts = self._table
-        placed = table.take(np.add(partials[: len(firsts)].T, firsts, order="C"))
+        entries = np.add(partials[: len(firsts)].T, firsts, order="C")
+        placed = table.take(entries) if self.knots is None else np.interp(entries, self._all, table)
         if self.slopes is None:
             return placed
         return np.hstack([placed, floats_of(partials[len(firsts) :]).T * self.slopes])
@@ -55,7 +59,15 @@ class Trigger:
     @cached_property
     def _table(self) -> tuple[Ints, Ints]:
         sizes = np.array([len(own) for own in self.positions])
+        if self.knots is not None:
+            sizes = np.array([own[-1] + 1 for own in self.knots])
         return np.concatenate(self.positions).astype(np.int64), sizes.cumsum() - sizes
+
+    @cached_property
+    def _all(self) -> Ints:
+        """The knots of all columns on one scale."""
+        pairs = zip(self.knots or (), self._table[1], strict=True)
+        return np.concatenate([own + first for own, first in pairs])
 
 
 def has_moved(positions: NDArray[Any], sent: NDArray[Any]) -> Bools:

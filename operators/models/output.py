@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from thinwire.operators.blocks import Floats
+from thinwire.operators.models.calibration import Fold
 from thinwire.operators.models.interfaces import Outcome
 
 Label: TypeAlias = str | int | float | bool
@@ -40,6 +41,13 @@ class Output:
     by_probability: bool = False
     """Choose the class by probability, which rounding can tie where the scores differ."""
     detects: bool = False
+    votes: bool = False
+    """The scores are the probabilities, and then a vote for each class, which alone decides."""
+    folds: tuple[Fold, ...] | None = None
+    """Calibrations of what `link` gives, each for its share of the scores. They are averaged."""
+    cutoff: float | None = None
+    """Of two classes, `cutoff_class` is chosen where its probability is at least this."""
+    cutoff_class: int = 1
     name: str = ""
     """The target's, if it is one of several."""
 
@@ -64,7 +72,8 @@ class Output:
     @property
     def has_probabilities(self) -> bool:
         """Whether outcomes carry probabilities."""
-        return self.classes is not None and self.link != "margin" and not self.detects
+        gives_them = self.link != "margin" or self.folds is not None
+        return self.classes is not None and gives_them and not self.detects
 
     @property
     def figure_names(self) -> list[str]:
@@ -76,6 +85,31 @@ class Output:
     def outcome(self, scores: Scores) -> Outcome:
         """Turn (outputs, ticks) scores into predictions. A tick's result depends on it alone."""
         scores = np.ascontiguousarray(scores)
+        if self.votes:
+            chances, votes = np.split(scores, 2)
+            outcome = Outcome(_first_largest(votes), chances)
+        else:
+            outcome = self._calibrated(scores, self.folds) if self.folds else self._linked(scores)
+        if self.cutoff is None or outcome.probabilities is None:
+            return outcome
+        reached = outcome.probabilities[self.cutoff_class] >= self.cutoff
+        return Outcome((reached == self.cutoff_class).astype(np.intp), outcome.probabilities)
+
+    def labels(self, prediction: NDArray[Any]) -> NDArray[Any]:
+        """Return an outcome's predictions as the model's own labels or numbers."""
+        return prediction if self.classes is None else np.array(self.classes)[prediction]
+
+    def _calibrated(self, scores: Scores, folds: tuple[Fold, ...]) -> Outcome:
+        total = np.zeros((len(self.classes or ()), scores.shape[1]))
+        for fold, own in zip(folds, np.split(scores, len(folds)), strict=True):
+            chances = None if self.link == "margin" else self._linked(own).probabilities
+            given = (own if chances is None else chances).astype(np.float64)
+            with np.errstate(over="ignore"):
+                total += _shares(fold.apply(given, are_probabilities=chances is not None))
+        total /= len(folds)
+        return Outcome(_first_largest(total), total)
+
+    def _linked(self, scores: Scores) -> Outcome:
         with np.errstate(over="ignore", invalid="ignore"):
             linked = _through(self.link, scores if self.scale == 1 else scores * self.scale)
         if self.classes is None:
@@ -90,10 +124,6 @@ class Output:
         else:
             chosen = _first_largest(linked if self.by_probability else scores)
         return Outcome(chosen, linked if self.has_probabilities else None)
-
-    def labels(self, prediction: NDArray[Any]) -> NDArray[Any]:
-        """Return an outcome's predictions as the model's own labels or numbers."""
-        return prediction if self.classes is None else np.array(self.classes)[prediction]
 
 
 def by_target(output: Output, facts: Sequence[dict[str, Any]]) -> dict[str, Any]:

@@ -1,14 +1,18 @@
 """The model families. To add one, add a function of (dataset, task) that returns a `Trained`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import catboost
 import lightgbm
 import numpy as np
 import xgboost
 from sklearn import ensemble, linear_model, tree
+from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import make_column_transformer
 from sklearn.impute import SimpleImputer
+from sklearn.model_selection import KFold
+from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import (
     MinMaxScaler,
@@ -18,6 +22,7 @@ from sklearn.preprocessing import (
     StandardScaler,
 )
 
+from tests.conformance import onnx_graphs
 from tests.conformance.datasets import TASKS
 from thinwire.factoring.split import split_table
 
@@ -181,6 +186,47 @@ def ridge(data, task):
 def poisson(data, task):
     front = one_hot(data, SimpleImputer(), StandardScaler())
     return behind(front, linear_model.PoissonRegressor(), data, task, tolerance=1e-4)
+
+
+def catboost_model(task, **settings):
+    quiet = {"verbose": 0, "thread_count": 1, "allow_writing_files": False}
+    kinds = catboost.CatBoostRegressor, catboost.CatBoostClassifier
+    return either(
+        task, *kinds, **{"iterations": 8, "depth": 4, "border_count": 32} | quiet | settings
+    )
+
+
+@family("multiclass")
+def catboost_categories(data, task):
+    model = catboost_model(task, cat_features=data.texts)
+    modes = {name: data.train[name].mode()[0] for name in data.texts}
+    trained = fitted(model, data, task, lambda rows: rows[data.channels].fillna(modes))
+    return replace(trained, predict=lambda rows: trained.predict(rows).ravel())
+
+
+@family("binary")
+def calibrated_forest(data, task):
+    forest = ensemble.RandomForestClassifier(3, max_depth=4, random_state=0)
+    model = CalibratedClassifierCV(
+        make_pipeline(ordinal(data), forest), cv=KFold(2, shuffle=True, random_state=0)
+    )
+    return fitted(model, data, task, lambda rows: rows[data.channels])
+
+
+@family("multiclass")
+def whole_network(data, task):
+    front = one_hot(data, SimpleImputer(add_indicator=True), StandardScaler())
+    return behind(front, MLPClassifier((8,), max_iter=10, random_state=0), data, task)
+
+
+@family("regression")
+def whole_onnx_from_pytorch(data, task):
+    means, spreads = data.train[data.numbers].mean(), data.train[data.numbers].std()
+    model = onnx_graphs.perceptron(means.to_numpy(), spreads.to_numpy(), outputs=1)
+    return Trained(
+        lambda table: split_table(table, model, feature_names=data.numbers),
+        lambda rows: onnx_graphs.run(model, rows[data.numbers].fillna(means).to_numpy())[:, 0],
+    )
 
 
 def same(ours, theirs, tolerance):

@@ -9,10 +9,10 @@ from sklearn import ensemble, linear_model, tree
 from sklearn.compose import make_column_transformer
 from sklearn.decomposition import PCA
 from sklearn.impute import SimpleImputer
-from sklearn.neighbors import KNeighborsRegressor
-from sklearn.neural_network import MLPRegressor
+from sklearn.kernel_ridge import KernelRidge
+from sklearn.neighbors import KNeighborsRegressor, LocalOutlierFactor
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import MinMaxScaler, OneHotEncoder, StandardScaler, TargetEncoder
+from sklearn.preprocessing import OneHotEncoder, StandardScaler, TargetEncoder
 
 from tests.conformance.families import same
 from tests.conformance.running import predict
@@ -223,10 +223,11 @@ def fit(*steps, target=AMOUNT):
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (fit(MLPRegressor(max_iter=2)), "train --model mlp --teacher"),
-        (fit(KNeighborsRegressor()), "KNeighborsRegressor cannot be split"),
-        (fit(PCA(2), linear_model.Ridge()), "PCA cannot be split"),
-        (fit(MinMaxScaler(clip=True), linear_model.Ridge()), "clip=True"),
+        (fit(KernelRidge()), "KernelRidge is neither trees nor.*skl2onnx"),
+        (fit(PCA(2), xgboost.XGBRegressor(n_estimators=2)), "step PCA.*XGBRegressor"),
+        (fit(PCA(2)), "this PCA does not"),
+        (fit(LocalOutlierFactor()), "this LocalOutlierFactor does not"),
+        (fit(KNeighborsRegressor(), target=X), "several targets"),
         (fit(SimpleImputer(missing_values=-200), linear_model.Ridge()), "takes -200 for missing"),
         (fit(StandardScaler(), OneHotEncoder(), linear_model.Ridge()), "Encode it first"),
         (fit(linear_model.Ridge(), target=X), "several targets"),

@@ -1,0 +1,219 @@
+"""Turns a scikit-learn model that has no exact split into ONNX, so that it can run whole.
+
+The leading steps that treat each feature alone stay out of the graph. They are then applied in
+float64, and need no converter.
+"""
+
+import warnings
+from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from sklearn.base import BaseEstimator, is_classifier, is_outlier_detector
+from sklearn.compose import ColumnTransformer
+from sklearn.covariance import EllipticEnvelope
+from sklearn.pipeline import make_pipeline
+
+from thinwire.factoring.importers import from_onnx
+from thinwire.factoring.importers.estimator import (
+    Estimator,
+    Front,
+    Input,
+    NoExactSplit,
+    Whole,
+    class_labels,
+    complaint,
+    several_targets,
+)
+from thinwire.factoring.importers.transformers import front_of, needed_inputs
+from thinwire.operators.blocks import Floats
+from thinwire.operators.errors import UserError
+from thinwire.operators.models.output import Output
+from thinwire.operators.models.whole import WholeGraph
+
+_OPSETS = {"": 18, "ai.onnx.ml": 3}
+"""What the oldest onnxruntime that we allow can run."""
+
+
+def read(steps: Sequence[Any], inputs: Sequence[Input], reason: str) -> tuple[Front, Estimator]:
+    """Read transformers and an estimator, which have no exact split for `reason`."""
+    front, rest = _longest_front(steps, inputs)
+    model, name = make_pipeline(*rest) if len(rest) > 1 else rest[0], type(rest[-1]).__name__
+    if not (hasattr(model, "predict") and _has_scores(model)):
+        raise UserError(f"expected a model that predicts for new rows, and this {name} does not.")
+    alone = len(rest) == len(steps)
+    texts = [i for i, it in enumerate(inputs) if alone and it.categories and not it.labels]
+    output, scores, predict, probabilities = _calls(model)
+
+    graphs, known, failure = [], {}, None
+    for kind in (np.float64, np.float32):
+        try:
+            proto, columns = _converted(model, rest[0], len(front.sources), alone, texts, kind)
+            known = {i: from_onnx.known_texts(proto, inputs[i]) for i in texts}
+            graph = _with_outputs(from_onnx.runnable(proto, columns, known), model, output)
+            graph.run(np.zeros((len(front.sources), 1)))
+            graphs.append(graph)
+        except Exception as error:  # The converters and onnxruntime raise all kinds.
+            failure = error
+    if not graphs:
+        assert failure is not None
+        raise UserError(
+            f"{reason} Nor can the model run whole, since skl2onnx makes no working graph of it "
+            f"({complaint(failure)}). Train a model of another kind, or export it to ONNX yourself."
+        ) from failure
+    estimator = Estimator(
+        f"scikit-learn {name}", Whole(tuple(graphs), True), output, scores, predict, probabilities
+    )
+    front = _with_texts(front, known) if known else front
+    return front, estimator.behind([type(step).__name__ for step in steps[:-1]])
+
+
+def _longest_front(steps: Sequence[Any], inputs: Sequence[Input]) -> tuple[Front, list[Any]]:
+    for count in range(len(steps) - 1, 0, -1):
+        try:
+            front, routing, _ = front_of(steps[:count], steps[count], inputs)
+        except NoExactSplit:
+            continue
+        texts = [i for i, given in enumerate(inputs) if given.categories is not None]
+        if not routing.clips and front.looked_up[np.isin(front.sources, texts)].all():
+            return front, list(steps[count:])
+    front = front_of((), steps[0], inputs)[0]
+    places = np.arange(len(inputs))
+    return replace(front, sources=places, looked_up=np.isin(places, list(front.labels))), [*steps]
+
+
+def _with_texts(front: Front, known: dict[int, tuple[str, ...]]) -> Front:
+    """Return a front whose text goes into the graph as it is."""
+
+    def columns(rows: Any) -> Floats:
+        own = [column.to_numpy() for _, column in rows.items()]
+        numbers = [from_onnx.text_numbers(own[i], texts) for i, texts in known.items()]
+        by_place = dict(enumerate(own)) | dict(zip(known, numbers, strict=True))
+        return np.array(list(by_place.values()), np.float64)
+
+    looked_up = front.looked_up | np.isin(front.sources, list(known))
+    return replace(front, columns=columns, looked_up=looked_up, labels={**front.labels, **known})
+
+
+def _has_scores(model: Any) -> bool:
+    return not is_outlier_detector(model) or hasattr(model, "score_samples")
+
+
+def _calls(model: Any) -> tuple[Output, Any, Any, Any]:
+    """Return the output, and the library's scores, predictions and probabilities."""
+    if is_outlier_detector(model):
+        last = model[-1] if hasattr(model, "steps") else model
+        output = Output.detector(-float(np.ravel(last.offset_)[0]))
+        return output, lambda x: -model.score_samples(x), lambda x: model.predict(x) < 0, None
+    if not is_classifier(model):
+
+        def numbers(rows: Any) -> Any:
+            if np.size(predicted := model.predict(rows)) != rows.shape[0]:
+                raise several_targets()
+            return predicted
+
+        return Output(), numbers, numbers, None
+    if isinstance(model.classes_, list):
+        raise several_targets()
+    classes, chances = class_labels(model), getattr(model, "predict_proba", None)
+
+    def scores(rows: Any) -> Any:
+        if np.ndim(predicted := model.predict(rows)) > 1:
+            raise several_targets()
+        votes = predicted[:, None] == model.classes_
+        return np.hstack([chances(rows), votes]) if chances else votes
+
+    output = Output(classes, votes=True) if chances else Output(classes, "margin")
+    return output, scores, model.predict, chances
+
+
+def _converted(
+    model: Any, first: Any, width: int, alone: bool, texts: list[int], kind: type
+) -> tuple[Any, list[Any]]:
+    """Return the graph, and the columns behind each of its inputs."""
+    import skl2onnx
+    from skl2onnx.common import data_types
+
+    numbers = data_types.DoubleTensorType if kind is np.float64 else data_types.FloatTensorType
+    types, columns = [("x", numbers([None, width]))], [np.arange(width)]
+    if texts or isinstance(first, ColumnTransformer):
+        every = range(first.n_features_in_)
+        places = {at: i for i, at in enumerate(needed_inputs(first) if alone else every)}
+        names = getattr(first, "feature_names_in_", [f"x{at}" for at in every])
+        columns = [np.array([places.get(at, 0)]) for at in every]
+        types = [
+            (name, (data_types.StringTensorType if places.get(at) in texts else numbers)([None, 1]))
+            for at, name in enumerate(names)
+        ]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        proto = skl2onnx.convert_sklearn(
+            _convertible(model),
+            initial_types=types,
+            target_opset=_OPSETS,
+            name="model",
+            custom_conversion_functions={EllipticEnvelope: _envelope},
+            custom_shape_calculators={EllipticEnvelope: _envelope_shape},
+        )
+    if any(str(getattr(it, "weights", "")) == "distance" for it in _within(model)):
+        _restore_distances(proto.graph)
+    return proto, columns
+
+
+def _within(model: Any) -> list[Any]:
+    return [it for it in (model, *model.get_params().values()) if isinstance(it, BaseEstimator)]
+
+
+def _restore_distances(graph: Any) -> None:
+    """skl2onnx negates the distances to the nearest neighbours, which makes all weigh the same."""
+    nearest = {node.output[0] for node in graph.node if node.op_type == "TopK"}
+    for node in graph.node:
+        if node.op_type == "Mul" and node.input[0] in nearest:
+            node.op_type = "Abs"
+            del node.input[1:]
+
+
+def _convertible(model: Any) -> Any:
+    """Return a copy without the settings that skl2onnx refuses, though they change no answer."""
+    model = deepcopy(model)
+    for own in _within(model):
+        if getattr(own, "flatten_transform", False):
+            own.flatten_transform = False
+    return model
+
+
+def _with_outputs(graph: WholeGraph, model: Any, output: Output) -> WholeGraph:
+    numbers, label = from_onnx.outputs_of(graph)
+    if output.detects:
+        return replace(graph, numbers=numbers, meaning="normality", offset=output.boundary)
+    if output.classes is None:
+        # A clustering model predicts the number of a cluster.
+        return replace(graph, numbers=graph.session.get_outputs()[0].name)
+    return replace(
+        graph, numbers=numbers if output.votes else None, label=label, labels=output.classes
+    )
+
+
+def _envelope(scope: Any, operator: Any, container: Any) -> None:
+    """skl2onnx has no converter for an elliptic envelope, whose decision is a quadratic form."""
+    from skl2onnx.algebra import onnx_ops as ops
+    from skl2onnx.common.data_types import guess_numpy_type
+
+    model, (given,), version = operator.raw_operator, operator.inputs, {"op_version": _OPSETS[""]}
+    kind = guess_numpy_type(given.type)
+    away = ops.OnnxSub(given, model.location_.astype(kind), **version)
+    weighted = ops.OnnxMatMul(away, model.get_precision().astype(kind), **version)
+    squares = ops.OnnxReduceSum(ops.OnnxMul(weighted, away, **version), np.array([1]), **version)
+    label, scores = operator.outputs
+    limit = np.array([-model.offset_], kind)
+    decision = ops.OnnxSub(limit, squares, output_names=[scores], **version)
+    signs = ops.OnnxCast(ops.OnnxSign(decision, **version), to=7, output_names=[label], **version)
+    for node in (decision, signs):
+        node.add_to(scope, container)
+
+
+def _envelope_shape(operator: Any) -> None:
+    for made in operator.outputs:
+        made.type.shape = [None, 1]
