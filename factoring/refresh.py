@@ -26,7 +26,7 @@ from thinwire.factoring.neural.kinds import train_teacher
 from thinwire.factoring.neural.teacher import read_teacher
 from thinwire.factoring.splitting.flash import within_flash
 from thinwire.factoring.table import FeatureTable
-from thinwire.factoring.targets.each import for_each, naming, teacher_path, united
+from thinwire.factoring.targets.each import naming, teacher_path, teachers, united
 from thinwire.factoring.targets.union import alone
 from thinwire.factoring.tolerance.calibration import calibrated
 from thinwire.factoring.tolerance.savings import advised
@@ -137,13 +137,13 @@ def _refresh_each(
     source: BundleLike,
     recordings: RecordingsLike,
     data: RecordingsLike | None,
-    teachers: object,
+    given: object,
     path: Path | None,
     options: dict[str, Any],
 ) -> Refresh:
     """Refresh each of several targets, with its own teacher. All of them must pass."""
     targets, done = current.pipeline.recording.targets, {}
-    for target, teacher in for_each(targets, "--teacher", teachers).items():
+    for target, teacher in teachers(targets, given).items():
         with naming(target):
             own = alone(current, target)
             teacher = _saved_teacher(own, source) if teacher is None else teacher

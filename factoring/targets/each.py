@@ -9,6 +9,7 @@ from urllib.parse import quote
 
 from thinwire.bundle.bundle import Bundle
 from thinwire.bundle.pipeline import Pipeline
+from thinwire.factoring.neural.kinds import OUR_TEACHER
 from thinwire.factoring.splitting.flash import within_flash
 from thinwire.factoring.table import FeatureTable, feature_table
 from thinwire.factoring.targets.union import unite
@@ -18,7 +19,7 @@ from thinwire.factoring.training_task import no_target_column
 from thinwire.operators.errors import UserError, suggest
 from thinwire.recordings.recording import RecordingsLike
 
-_OWN = ("predict", "teacher", "teacher_classes", "max_loss", "max_wire", "max_bytes")
+_OWN = ("predict", "teacher_classes", "max_loss", "max_wire", "max_bytes")
 """The options that may be given by target."""
 _MOST_ROUNDS = 4
 _AIM = 0.97
@@ -38,9 +39,16 @@ class Each:
     def train(self, make: Callable[..., Bundle], **options: Any) -> Bundle:
         """Call `make`, which is `train` or `tune`, for each target and unite the bundles."""
         targets, members = self._pipeline.recording.targets, {}
-        own = {key: for_each(targets, key, options.pop(key)) for key in _OWN if key in options}
-        if kept := options.pop("save_teacher", None):
-            own["save_teacher"] = {target: teacher_path(kept, target) for target in targets}
+        own = {key: for_each(targets, _flag(key), options[key]) for key in _OWN if key in options}
+        if options.get("teacher") is not None:
+            own["teacher"], kept = (
+                teachers(targets, options["teacher"]),
+                options.get("save_teacher"),
+            )
+            own["save_teacher"] = {
+                target: teacher_path(kept, target) if kept and teacher is not None else None
+                for target, teacher in own["teacher"].items()
+            }
         for target in targets:
             chosen = options | {key: it[target] for key, it in own.items()}
             with naming(target):
@@ -72,7 +80,7 @@ class Each:
             except UserError:
                 break
         raise UserError(
-            f"--{key.replace('_', '-')}: no models of all {len(targets)} targets fit in {most:g} "
+            f"{_flag(key)}: no models of all {len(targets)} targets fit in {most:g} "
             f"{size} bytes a prediction. The last found take {sent[size] + 0.005:.2f}. Allow more "
             "bytes, or raise max_delay so that more ticks share a header."
         )
@@ -84,7 +92,9 @@ def united(members: Mapping[str, Bundle], table: FeatureTable) -> Bundle:
 
 
 def for_each(targets: tuple[str, ...], option: str, given: Any) -> dict[str, Any]:
-    """Return an option by target, given one value for all or a mapping that names some."""
+    """Return an option by target, given one value for all, a mapping, or "a=VALUE,b=VALUE"."""
+    if isinstance(given, str | Path) and "=" in str(given) and not Path(given).exists():
+        given = dict(it.partition("=")[::2] for it in str(given).split(","))
     if not isinstance(given, Mapping):
         return dict.fromkeys(targets, given)
     for name in given:
@@ -94,10 +104,25 @@ def for_each(targets: tuple[str, ...], option: str, given: Any) -> dict[str, Any
     return {target: given.get(target) for target in targets}
 
 
+def teachers(targets: tuple[str, ...], given: object) -> dict[str, Any]:
+    """Return each target's teacher, if it has one. A model does not say whose teacher it is."""
+    each = for_each(targets, "--teacher", given)
+    if each[targets[0]] is given and given is not None and str(given) != OUR_TEACHER:
+        raise UserError(
+            f"--teacher: say which target each teacher is for, as in {targets[0]}=FILE,"
+            f"{targets[1]}=FILE."
+        )
+    return each
+
+
 def teacher_path(path: str | PathLike[str], target: str) -> Path:
     """Return where one target's teacher is kept, given where a lone target's would be."""
     path = Path(path)
     return path.with_name(f"{path.stem}.{quote(target, safe='')}{path.suffix}")
+
+
+def _flag(key: str) -> str:
+    return f"--{key.replace('_', '-')}"
 
 
 @contextmanager

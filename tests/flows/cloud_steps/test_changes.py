@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cache
 
 import numpy as np
+import polars as pl
 import pytest
 
 from tests import sensors
@@ -14,6 +15,7 @@ from tests.memory_kafka import MemoryLog
 from thinwire.bundle.bundle import Bundle
 from thinwire.bundle.pipeline import load_pipeline
 from thinwire.factoring.split import split
+from thinwire.factoring.train import train
 from thinwire.flows.cloud_steps import waiting
 from thinwire.flows.cloud_steps.bundle_log import BundleLog, LogEntry
 from thinwire.flows.cloud_steps.check import FrameChecker
@@ -231,6 +233,19 @@ def test_another_target_under_the_same_name_is_refused(cloud):
         with pytest.raises(UserError, match=r'already predicts "load", and .* predicts "wear"'):
             start(other)
     assert len(cloud.start(bundle(1)).catalogue.entries) == 2
+
+
+def test_a_rollout_may_add_a_target_but_not_swap_one(cloud):
+    def predicting(targets):
+        rows = sensors.rows().with_columns(wear=pl.col("load") * 2, heat=pl.col("load") + 1)
+        source = bundle().pipeline.source
+        keys = source | {"recording": source["recording"] | {"target": targets}}
+        return train(keys, rows, model="linear")
+
+    cloud.roll_out(predicting(["load", "wear"]), 1)
+    with pytest.raises(UserError, match='already predicts "load", "wear", and'):
+        cloud.roll_out(predicting(["load", "heat"]), 2)
+    cloud.roll_out(bundle(), 2)
 
 
 def test_a_site_that_goes_quiet_is_shown_also_after_a_restart_until_it_is_back(cloud, caplog):
