@@ -223,7 +223,7 @@ class Topic:
     def table(self):
         names = pl.List(pl.String)
         lists = dict.fromkeys(("missing", "assumed", "missing_channels"), names)
-        table = pl.DataFrame(self.finals(), schema_overrides=lists)
+        table = pl.DataFrame(self.finals(), schema_overrides=lists, infer_schema_length=None)
         time = pl.col("time").str.to_datetime(time_unit="ns", time_zone="UTC")
         return table.with_columns(time).sort("site", "time")
 

@@ -314,6 +314,7 @@ class Device:
         for span in self._order.eras.take_withdrawn():
             start, stop, era, _ = span.in_hops(*self._hops)
             if start < stop:
+                self._order.set_aside["withdrawn"] += stop - start
                 partials = np.broadcast_to(silence, (len(silence), stop - start))
                 run = Run(start, stop, partials, bytes([Evidence.SILENT]), era=era)
                 bounds = np.array([start, *borders(start, stop - 1, self._frames.max_ticks), stop])

@@ -26,6 +26,7 @@ NOTICE_EVERY_NS = 300 * SECOND_NS
 _SWEEP_EVERY_NS = 50_000_000
 _SWEEP_NS_A_DEVICE = 100_000
 _WHY = {
+    "withdrawn": "these ticks were sent under a clock that has since been put right",
     "clock": "its time is far from that of the readings around it",
     "late": "its tick had closed. Raise `lateness` if this is common",
     "repeated": "its tick had been sent before the clock stepped back",

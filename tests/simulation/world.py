@@ -95,6 +95,8 @@ class World:
         self._plan = defaultdict(list)
         self._busy_to = defaultdict(int)
         self._generation = 0
+        self._bridge_errors = set()
+        """A device that goes wrong by as much as the bridge takes that for a correction."""
         self._mistimed = set()
         """The ticks just after wrong stamps, at which a node may have left a bundle too soon."""
 
@@ -143,6 +145,8 @@ class World:
             edge.written.append((self.tick, {"time": self.now_ns + error_ns, **values}))
             if error_ns:
                 self.losable(edge, [self.tick])
+                if error_ns < 0 and error_ns in self._bridge_errors:
+                    self.losable(edge, range(self.tick))
                 if self.trust and self._generation:
                     self._mistimed.update(range(self.tick, self.tick + 1 + HANDOVER_TICKS))
                 if error_ns < 0 or edge.clock_error_ns:
@@ -237,6 +241,7 @@ class World:
         detail = f"{job.name}, {where}, {error_s} s"
         if self._begin("clock step", (job, "clock"), ticks, lambda: set_error(0), detail):
             set_error(error_s * 10**9)
+            self._bridge_errors.add(self.bridge.clock_error_ns)
 
     def _cut_link(self, ticks):
         job = self.chance.choice(self.jobs[:-1])

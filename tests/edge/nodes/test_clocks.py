@@ -245,7 +245,7 @@ def test_readings_under_a_fast_clock_are_superseded(live, fast_clock, restarts, 
     assert list(finals) == [*range(10), *range(40, 80)]
     assert {value for _, value in finals.values()} == {finals[0][1]}
     assert [tick for tick, (era, _) in finals.items() if era] == list(range(70, 80))
-    assert not it.counters.aside
+    assert it.counters.by_cause() == {"withdrawn": 30}
     assert it.counters.counts["readings_ahead"] == 30
 
 
