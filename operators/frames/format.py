@@ -383,7 +383,8 @@ class FrameFormat:
     @cached_property
     def _plain_model(self) -> coder.CodingModel | CurveModel:
         *small, rows, bounds = self._model
-        return type(self._model)(*(array.tolist() for array in small), rows.data, bounds.data)
+        flats = [*(array.tolist() for array in small), rows.data, bounds.data]
+        return type(self._model)(*flats)
 
     @cached_property
     def _one_tick_coder(self) -> OneTickCoder | None:

@@ -8,8 +8,9 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from paho.mqtt.client import topic_matches_sub
+from paho.mqtt.matcher import MQTTMatcher
 
 from thinwire.operators.errors import BadData
 from thinwire.runtime.counters import Counters
@@ -69,7 +70,9 @@ class LorawanLink:
         keepalive_s: int,
     ) -> None:
         self.endpoint = network
-        self._filters = filters
+        self._filters: Any = MQTTMatcher()  # type: ignore[no-untyped-call]
+        for wanted in filters:
+            self._filters[wanted] = True
         self._on_message = on_message
         self._devices: dict[str, _Device] = {}
         self._lock = threading.Lock()
@@ -139,7 +142,7 @@ class LorawanLink:
 
     def _device(self, eui: str, topic: str) -> _Device:
         if topic not in self._devices:
-            is_wanted = any(topic_matches_sub(it, topic) for it in self._filters)
+            is_wanted = any(self._filters.iter_match(topic))
             self._devices[topic] = _Device(eui, Ledger(self.endpoint.downlinks_a_day), is_wanted)
         return self._devices[topic]
 

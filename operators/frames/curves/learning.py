@@ -124,7 +124,7 @@ def _ranks(seen: Ints, count: int) -> Floats:
 def _marks(parting: Floats, seen: Ints, count: int) -> Ints:
     """Return the ends of every position, with the usual one near zero."""
     if count < 4:
-        return np.array([-2, -2, 0, 2])[: count + 1] * (REACH // 4)
+        return np.array([-REACH // 2, -REACH // 2, 0, REACH // 2][: count + 1])
     usual = int(np.median(seen)) - 1 if len(seen) else count // 2
     inner = parting.clip(-1e30, 1e30)
     inner = inner - inner[min(max(usual, 0), count - 3)]

@@ -14,6 +14,7 @@ from thinwire.flows.replay import replay
 from thinwire.operators.errors import UserError
 from thinwire.operators.frames.curves.learning import learn_curves
 from thinwire.operators.frames.curves.model import Curves
+from thinwire.operators.frames.header import seal
 from thinwire.operators.frames.tables import Tables
 from thinwire.recordings.simulator import simulated_pipeline
 
@@ -46,6 +47,19 @@ def test_curves_fit_stay_exact_and_send_about_as_little_as_tables(parents):
     ours, theirs = replay(small, rows), replay(usual, rows)
     np.testing.assert_allclose(ours.predictions["prediction"], sensors.expected(rows), atol=1e-5)
     assert ours.summary["body_bytes"] < 1.1 * theirs.summary["body_bytes"]
+
+
+def test_any_body_decodes_to_codes_of_the_alphabet_or_is_refused():
+    node, rng = sensors.bundle(flash="4kB").inputs[0], np.random.default_rng(0)
+    bodies = [b"\xff" * 40, *(rng.bytes(rng.integers(60)) for _ in range(150))]
+    frames = [seal(node.frames.seed, 0, 9, 0, 0, b"", body) for body in bodies]
+    plain, compiled = (node.frames.unpack(frames, compiled=it) for it in (False, True))
+    assert list(map(type, plain)) == list(map(type, compiled))
+    runs = [pair for pair in zip(plain, compiled, strict=True) if isinstance(pair[0], tuple)]
+    assert 0 < len(runs) < len(frames)
+    for one, other in runs:
+        np.testing.assert_array_equal(one.partials, other.partials)
+        assert (one.partials < node.alphabets[:, None]).all()
 
 
 def test_tables_that_fit_are_kept():
