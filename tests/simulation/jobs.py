@@ -138,7 +138,8 @@ class Edge(Job):
         with self._commit:
             self._uplink.send((), self.clocks().monotonic_ns / 1e9, finishing=True)
         # A stop may lose only what it owns up to.
-        if self.counters.lost.total() - lost >= len(self.unsaved) and self.folder in FULL_DISKS:
+        good = [it for it in self.unsaved if not self.world.lost.get(it, set()) >= set(self.nodes)]
+        if self.counters.lost.total() - lost >= len(good) and self.folder in FULL_DISKS:
             self.world.losable(self, self.unsaved)
         self.unsaved = []
 

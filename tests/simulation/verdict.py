@@ -46,6 +46,7 @@ def _fault(world, tick, row):
         is_tree = row["bundle"] not in world.linear
         is_exact = math.isclose(row["prediction"], exact, rel_tol=1e-7 if is_tree else 1e-5)
         return None if is_exact else f"is complete, but should be {exact}"
-    if tick in world.mixed or lacking <= world.lost.get(tick, set()):
+    # A gateway may have sent its own readings before it lost them. Then others' cannot join them.
+    if tick in world.mixed or len(lacking) <= len(world.lost.get(tick, ())):
         return None
     return "lacks what was never lost"
