@@ -39,10 +39,16 @@ _NAMES = "[TARGET=]A,B,..."
 )
 @option(
     "--predict",
-    type=click.Choice(["classes", "number", "outliers"]),
+    metavar="[TARGET=]classes|number|outliers",
+    multiple=True,
     help="What an ONNX model gives, where its outputs and the target leave that open.",
 )
-@option("--threshold", metavar="SCORE", type=float, help="Where a detector's outliers begin.")
+@option(
+    "--threshold",
+    metavar="[TARGET=]SCORE",
+    multiple=True,
+    help="Where a detector's outliers begin.",
+)
 @option("--flash", metavar="SIZE", help="The most for a node's thresholds and tables, such as 8kB.")
 def command(
     pipeline: Path,
@@ -55,14 +61,15 @@ def command(
     classes: tuple[str, ...],
     feature_names: tuple[str, ...],
     categories: tuple[str, ...],
-    predict: str | None,
-    threshold: float | None,
+    predict: tuple[str, ...],
+    threshold: tuple[str, ...],
     flash: str | None,
 ) -> None:
     """Split a trained MODEL over the devices of PIPELINE, and check that it predicts the same.
 
     MODEL is XGBoost JSON or UBJ, LightGBM text, CatBoost CBM or JSON, ONNX, a skops file, or with
     --allow-pickle a pickle.
+
     For several targets, give one model with an output for each, or TARGET=MODEL for each.
     """
     from thinwire.bundle.pipeline import load_pipeline
@@ -80,8 +87,8 @@ def command(
         recordings,
         allow_pickle=allow_pickle,
         expect=expect,
-        predict=predict,
-        threshold=threshold,
+        predict=_by_target(targets, "--predict", predict, str),
+        threshold=_by_target(targets, "--threshold", threshold, click.FLOAT),
         flash=flash,
         classes=_by_target(targets, "--classes", classes, _labels),
         feature_names=_by_target(targets, "--feature-names", feature_names, _listed),
@@ -91,7 +98,7 @@ def command(
     )
     bundle.save(output)
     report = bundle.cloud.report
-    if "whole" in report and not bundle.cloud.output.detects:
+    if "whole" in report and len(targets) < 2 and not bundle.cloud.output.detects:
         words = ["thinwire", "train", pipeline, *recordings, "--model", "mlp", "--teacher", model]
         words += ["--allow-pickle"] * allow_pickle
         words += ["--teacher-features", feature_names[-1]] if feature_names else []

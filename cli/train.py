@@ -56,7 +56,7 @@ def class_weights(text: str) -> str | dict[str, float]:
 )
 @option(
     "--predict",
-    type=click.Choice(["classes", "number"]),
+    metavar="classes|number",
     help="By default, text and up to 20 whole numbers are classes.",
 )
 @option("--seed", type=click.IntRange(0, 2**31 - 1), default=0, help="For every random choice.")

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -25,11 +26,17 @@ from thinwire.factoring.splitting.verify import Allowance, compare
 from thinwire.factoring.splitting.whole import MOST_ROWS, WholeModel
 from thinwire.factoring.table import FeatureTable, feature_table
 from thinwire.factoring.targets.each import for_each
-from thinwire.factoring.targets.models import models_by_target, require_count, split_each
+from thinwire.factoring.targets.models import (
+    models_by_target,
+    require_count,
+    split_each,
+    with_options,
+)
 from thinwire.factoring.tolerance.calibration import calibrated
 from thinwire.factoring.tolerance.savings import advised
 from thinwire.operators.errors import UserError
 from thinwire.operators.models.output import Label, Output
+from thinwire.operators.models.shared import SharedOutput
 from thinwire.recordings.recording import RecordingsLike
 
 _CHECKED_TREE_ROWS = 100_000_000
@@ -47,8 +54,8 @@ def split(
     classes: Sequence[Label] | Mapping[str, Sequence[Label]] | None = None,
     feature_names: Sequence[str] | Mapping[str, Sequence[str]] | None = None,
     categories: Mapping[str, Sequence[Label]] | None = None,
-    predict: str | None = None,
-    threshold: float | None = None,
+    predict: str | Mapping[str, str] | None = None,
+    threshold: float | Mapping[str, float] | None = None,
     flash: str | int | None = None,
 ) -> Bundle:
     """Split a model, given in memory or as a path, into a bundle that predicts as it does.
@@ -59,22 +66,18 @@ def split(
     stands for the key of that name. See `split_table` for the other options.
 
     For several targets, `model` is one with an output for each, or a model for each: by target, or
-    in a list. `classes` and `feature_names` may then be given by target too.
+    in a list. `classes`, `feature_names`, `predict` and `threshold` may be given by target too.
     """
     pipeline = with_flash(pipeline, flash)
-    targets, models = pipeline.recording.targets, models_by_target(pipeline, model)
+    opened = models_by_target(pipeline, model, partial(_opened, allow_pickle=allow_pickle))
     shared: dict[str, Any] = {"expect": expect, "categories": categories}
-    shared |= {"predict": predict, "threshold": threshold}
-    by_option: dict[str, Any] = {"classes": classes, "feature_names": feature_names}
-    opened = {name: _opened(it, allow_pickle) for name, it in (models or {"": model}).items()}
+    own: dict[str, Any] = {"classes": classes, "feature_names": feature_names}
+    own |= {"predict": predict, "threshold": threshold}
     table = feature_table(pipeline, data)
     if len(opened) > 1:
-        for key, given in by_option.items():
-            for target, own in for_each(targets, f"--{key.replace('_', '-')}", given).items():
-                opened[target] |= shared | {key: own}
-        return split_each(split_table, table, data, opened)
+        return split_each(split_table, table, data, with_options(opened, own, **shared))
     (options,) = opened.values()
-    bundle = split_table(table, **options | shared | by_option)
+    bundle = split_table(table, **options | shared | own)
     return advised(calibrated(within_flash(bundle), table), table)
 
 
@@ -109,8 +112,7 @@ def split_table(
         raise UserError("the data has no row of features. Give a recording longer than a window.")
     with _blaming(origin):
         bound = bind(with_meaning(model, table, predict, classes), table, feature_names, categories)
-        require_count(table.pipeline, 1, "the model predicts 1 target")
-        output = _with_threshold(_named(bound.estimator.output, classes), threshold)
+        output = _with_threshold(_labelled(table, bound.estimator.output, classes), threshold)
         bundle = split_bound(bound.widen(table), bound, output)
     if expect is not None:
         from thinwire.factoring.splitting.compare_features import compare_features
@@ -158,6 +160,17 @@ def split_bound(table: FeatureTable, model: BoundModel, output: Output) -> Bundl
     if isinstance(core, Whole):
         bundle.cloud.report["whole"] = {"borderline_rows": whole.borderline}
     return bundle
+
+
+def _labelled(table: FeatureTable, output: Output, classes: Any) -> Output:
+    """Give a model's output the names of its targets, and of their classes."""
+    targets, count = table.pipeline.recording.targets, len(output.each)
+    require_count(table.pipeline, count, f"the model predicts {count} target{'s' * (count > 1)}")
+    if not isinstance(output, SharedOutput):
+        return _named(output, *for_each(targets or ("",), "--classes", classes).values())
+    named = zip(for_each(targets, "--classes", classes).items(), output.members, strict=True)
+    members = (replace(_named(own, labels), name=target) for (target, labels), own in named)
+    return replace(output, members=tuple(members))
 
 
 def _named(output: Output, classes: Sequence[Label] | None) -> Output:

@@ -220,6 +220,8 @@ def with_meaning(
         if predict:
             raise UserError("--predict: only an ONNX model needs it. Leave the option out.")
         return model
+    if len(targets := table.pipeline.recording.targets) > 1:
+        return OnnxModel(model, predict, targets=len(targets))
     if classes is not None or table.target is None:
         return OnnxModel(model, predict, None if classes is None else len(classes))
     values = np.unique(table.target[~np.isnan(table.target)])

@@ -18,6 +18,7 @@ from thinwire.factoring.importers.forest import Forest
 from thinwire.operators.blocks import Bools, Floats, Ints
 from thinwire.operators.errors import UserError
 from thinwire.operators.models.output import Label, Output
+from thinwire.operators.models.shared import SharedOutput
 from thinwire.operators.models.whole import WholeGraph
 
 GOALS = ("classes", "number", "outliers")
@@ -69,6 +70,7 @@ class OnnxModel:
     """One of `GOALS`."""
     classes: int | None = None
     """How many classes the user named or the target has."""
+    targets: int = 1
 
 
 class NoExactSplit(UserError):
@@ -88,6 +90,28 @@ class Estimator:
     scores: Callable[[Any], Any]
     predict: Callable[[Any], Any]
     probabilities: Callable[[Any], Any] | None = None
+
+    @property
+    def each(self) -> list["Estimator"]:
+        """The `output`, `predict` and `probabilities` of each target."""
+        outputs, chances = self.output.each, self.probabilities
+
+        def own(place: int) -> Estimator:
+            def probabilities(rows: Any) -> Any:
+                # A list has each target's own. An array has the chance of each one's second class.
+                assert chances is not None
+                if isinstance(given := chances(rows), list):
+                    return given[place]
+                return np.column_stack([1 - given[:, place], given[:, place]])
+
+            return replace(
+                self,
+                output=outputs[place],
+                predict=lambda rows: np.asarray(self.predict(rows))[:, place],
+                probabilities=chances and probabilities,
+            )
+
+        return [self] if len(outputs) == 1 else list(map(own, range(len(outputs))))
 
     def behind(self, steps: Sequence[str]) -> "Estimator":
         """Return the estimator with the transformers in front of it added to its description."""
@@ -181,9 +205,10 @@ def booster_calls(
     return lambda rows: probabilities(rows).argmax(axis=1), probabilities
 
 
-def class_labels(model: Any) -> tuple[Label, ...]:
-    """Return a scikit-learn classifier's labels as plain values."""
-    labels = tuple(np.array(model.classes_.tolist()).tolist())
+def class_labels(model: Any, target: int | None = None) -> tuple[Label, ...]:
+    """Return a scikit-learn classifier's labels, or one target's, as plain values."""
+    classes = model.classes_ if target is None else model.classes_[target]
+    labels = tuple(np.array(classes.tolist()).tolist())
     if len(labels) < 2 or not isinstance(labels[0], Label):
         raise UserError(f"expected two or more classes that are text or numbers, got {labels[:3]}.")
     return labels
@@ -200,11 +225,17 @@ def untrained(model: object) -> UserError:
     return UserError(f"expected a trained model, got {type(model).__name__}. Train it first.")
 
 
-def several_targets() -> UserError:
-    """The refusal of a model with more than one target."""
+def several_labels() -> UserError:
+    """The refusal of a model that has no exact split and gives several labels."""
     return UserError(
-        "the model predicts several targets, and a pipeline has one. Train one for each."
+        "the model gives several labels for each row, and has no exact split. Put it in a "
+        "MultiOutputClassifier, or give a model for each target."
     )
+
+
+def for_targets(output: Output, count: int) -> Output:
+    """Return the output of a model with one raw score for each of `count` targets."""
+    return output if count == 1 else SharedOutput(members=(output,) * count, widths=(1,) * count)
 
 
 def text_as_number(name: str) -> UserError:

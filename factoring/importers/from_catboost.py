@@ -17,8 +17,8 @@ from thinwire.factoring.importers.estimator import (
     Input,
     Values,
     class_labels,
+    for_targets,
     numbered,
-    several_targets,
     untrained,
 )
 from thinwire.factoring.importers.forest import Forest, Rules, Tree
@@ -152,9 +152,10 @@ def _estimator(model: Any, texts: Mapping[int, Sequence[Label]]) -> Estimator:
 
 def _output(model: Any, loss: str, outputs: int) -> Output:
     if loss not in _CLASS_LINKS:
-        if outputs > 1:
-            raise several_targets()
-        return Output(None, "exp" if loss in ("Poisson", "Tweedie") else "identity")
+        if outputs > 1 and not loss.startswith(("MultiRMSE", "MultiQuantile")):
+            raise UserError(f"{loss} gives {outputs} scores a row. Train a model for each target.")
+        link: Link = "exp" if loss in ("Poisson", "Tweedie") else "identity"
+        return for_targets(Output(None, link), outputs)
     classes = class_labels(model) if len(model.classes_) else (0, 1)
     chance = float(dict(model.get_metadata()).get("binclass_probability_threshold", 0.5))
     with np.errstate(divide="ignore"):

@@ -20,8 +20,8 @@ from thinwire.factoring.importers.estimator import (
     Values,
     Whole,
     complaint,
+    for_targets,
     numbered,
-    several_targets,
     text_as_number,
 )
 from thinwire.operators.blocks import Floats
@@ -113,7 +113,7 @@ def read(model: OnnxModel, inputs: Sequence[Input]) -> tuple[Front, Estimator]:
             raise ValueError(complaint(error)) from error
 
     def predict(columns: Floats) -> Any:
-        return output.labels(output.outcome(scores(columns).T).prediction)
+        return output.labels(output.outcome(scores(columns).T).prediction).T
 
     whole = Whole((graph,), any(it.kind in ("float64", "int32", "int64") for it in graph.feeds))
     kind = "autoencoder" if graph.meaning == "reconstruction" else "model"
@@ -240,6 +240,10 @@ def _interpreted(
             return replace(graph, meaning="normality"), Output.detector(0.0)
 
     goal, rebuilds = model.predict, len(given) == len(sample) > 1
+    if len(given) == model.targets > 1 and goal != "outliers":
+        in_range = given.min() >= 0 and given.max() <= 1
+        labels = Output((0, 1), boundary=0.5) if in_range else Output((0, 1), "sigmoid")
+        return graph, for_targets(labels if goal == "classes" else Output(), len(given))
     if goal is None and len(given) == 1:
         goal = "classes" if model.classes == 2 else "number"
     elif goal is None:
@@ -260,7 +264,7 @@ def _interpreted(
     if goal == "outliers" and rebuilds:
         given = tried(graph := replace(graph, meaning="reconstruction"))
     if len(given) > 1:
-        raise several_targets()
+        return graph, for_targets(Output(), len(given))
     threshold = float(np.quantile(given, 1 - FALSE_ALARMS))
     return graph, Output.detector(threshold) if goal == "outliers" else Output()
 

@@ -11,6 +11,8 @@ from sklearn.base import is_classifier
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.dummy import DummyClassifier, DummyRegressor
+from sklearn.multioutput import MultiOutputClassifier, MultiOutputRegressor
+from sklearn.pipeline import make_pipeline
 
 from thinwire.factoring.importers import sklearn_internals as internals
 from thinwire.factoring.importers import sklearn_wrappers as wrappers
@@ -21,8 +23,8 @@ from thinwire.factoring.importers.estimator import (
     Linear,
     NoExactSplit,
     class_labels,
+    for_targets,
     importer_for,
-    several_targets,
     untrained,
 )
 from thinwire.factoring.importers.forest import Forest, Rules, Tree, bitset_members
@@ -34,6 +36,7 @@ from thinwire.factoring.importers.transformers import (
     origins,
 )
 from thinwire.operators.models.output import Link, Output
+from thinwire.operators.models.shared import SharedOutput
 
 _TREES = (tree.DecisionTreeClassifier, tree.DecisionTreeRegressor)
 _FORESTS = (
@@ -60,6 +63,16 @@ def feature_names(model: Any) -> tuple[list[str] | None, int]:
         return None, first.n_features_in_
     names = first.feature_names_in_[needed_inputs(first)].tolist()
     return names, len(names)
+
+
+def members(model: Any) -> list[Any] | None:
+    """Return the model of each target, if this is no more than a list of them."""
+    *before, last = _steps(model)
+    if not isinstance(last, MultiOutputClassifier | MultiOutputRegressor):
+        return None
+    if not hasattr(last, "estimators_"):
+        raise untrained(last)
+    return [make_pipeline(*before, it) if before else it for it in last.estimators_]
 
 
 def read(model: Any, inputs: Sequence[Input]) -> tuple[Front, Estimator]:
@@ -114,8 +127,8 @@ def read_estimator(model: Any, sparse: bool = False) -> Estimator:
     name = type(model).__name__
     if not hasattr(model, "n_features_in_"):
         raise untrained(model)
-    if isinstance(model, _TREES + _FORESTS) and model.n_outputs_ > 1:
-        raise several_targets()
+    if isinstance(model, _TREES + _FORESTS) and model.n_outputs_ > 1 and is_classifier(model):
+        return _several_labels(model)
     if isinstance(model, ensemble.IsolationForest | linear_model.SGDOneClassSVM):
         return _detector(model)
     core: Forest | Linear
@@ -137,6 +150,9 @@ def read_estimator(model: Any, sparse: bool = False) -> Estimator:
         # Gradient boosting alone gives a score of zero to the second class.
         boundary=-5e-324 if isinstance(model, ensemble.GradientBoostingClassifier) else 0.0,
     )
+    if not is_classifier(model) or internals.is_multilabel(model):
+        count = len(core.base if isinstance(core, Forest) else core.weights)
+        output = for_targets(replace(output, classes=output.classes and (0, 1)), count)
     trees = len(core.roots) if isinstance(core, Forest) else 0
     return Estimator(
         f"scikit-learn {name}" + f", {trees:,} trees" * (trees > 1),
@@ -145,6 +161,19 @@ def read_estimator(model: Any, sparse: bool = False) -> Estimator:
         scores or getattr(model, "decision_function", model.predict),
         model.predict,
         model.predict_proba if output.has_probabilities else None,
+    )
+
+
+def _several_labels(model: Any) -> Estimator:
+    """Read trees whose leaves hold the shares of the classes of several targets."""
+    members = tuple(Output(class_labels(model, target)) for target in range(model.n_outputs_))
+    return Estimator(
+        f"scikit-learn {type(model).__name__}",
+        _averaged(model),
+        SharedOutput(members=members, widths=tuple(map(int, model.n_classes_))),
+        lambda rows: np.hstack(model.predict_proba(rows)),
+        model.predict,
+        model.predict_proba,
     )
 
 
@@ -204,14 +233,12 @@ def _is_linear(model: Any) -> bool:
 def _linear(model: Any) -> Linear:
     weights = model.coef_.toarray() if sparse.issparse(model.coef_) else model.coef_
     weights = np.atleast_2d(np.asarray(weights, np.float64))
-    if (len(weights) > 1 and not is_classifier(model)) or internals.is_multilabel(model):
-        raise several_targets()
     return Linear(weights, np.zeros(len(weights)) + np.ravel(model.intercept_))
 
 
 def _tree(estimator: Any, scale: float = 1.0, output: int = 0) -> Tree:
     nodes = estimator.tree_
-    values = nodes.value[:, 0, :]
+    values = np.hstack([nodes.value[:, k, :count] for k, count in enumerate(nodes.n_classes)])
     return Tree(
         column=nodes.feature,
         threshold=nodes.threshold,

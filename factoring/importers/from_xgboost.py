@@ -14,9 +14,9 @@ from thinwire.factoring.importers.estimator import (
     Front,
     Input,
     booster_calls,
+    for_targets,
     naming_advice,
     numbering_front,
-    several_targets,
     untrained,
 )
 from thinwire.factoring.importers.forest import Forest, Rules, Tree, largest_rounding_within
@@ -70,8 +70,7 @@ def _estimator(model: Any, document: Any, sparse: bool) -> Estimator:
     booster = _booster(model)
     learner = document["learner"]
     stored = _trees_of(document)
-    if int(learner["learner_model_param"].get("num_target", 1)) > 1:
-        raise several_targets()
+    targets = int(learner["learner_model_param"].get("num_target", 1))
     if not stored["trees"]:
         raise untrained(model)
     objective = learner["objective"]["name"]
@@ -101,7 +100,11 @@ def _estimator(model: Any, document: Any, sparse: bool) -> Estimator:
         return booster.inplace_predict(rows, predict_type=kind, missing=missing, **options)
 
     kept = f", the first {rounds} of {all_rounds} rounds" if rounds < all_rounds else ""
-    plain = objective == "multi:softmax" and model is booster
+    calls = booster_calls(model, output, predict, validate_features=False)
+    if objective == "multi:softmax" and model is booster:
+        calls = predict, None
+    elif targets > 1 and output.has_probabilities and model is booster:
+        calls = (lambda rows: predict(rows) > 0.5), predict
     return Estimator(
         f"XGBoost {objective}, {len(trees):,} trees{kept}",
         Forest(
@@ -110,13 +113,9 @@ def _estimator(model: Any, document: Any, sparse: bool) -> Estimator:
             lambda: _base_margin(document),
             Rules(float32=True, blank=blank),
         ),
-        output,
+        for_targets(output, targets),
         lambda rows: predict(rows, margin=True),
-        *(
-            (predict, None)
-            if plain
-            else booster_calls(model, output, predict, validate_features=False)
-        ),
+        *calls,
     )
 
 

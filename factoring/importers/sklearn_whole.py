@@ -25,7 +25,8 @@ from thinwire.factoring.importers.estimator import (
     Whole,
     class_labels,
     complaint,
-    several_targets,
+    for_targets,
+    several_labels,
 )
 from thinwire.factoring.importers.transformers import front_of, needed_inputs
 from thinwire.operators.blocks import Floats
@@ -53,7 +54,7 @@ def read(steps: Sequence[Any], inputs: Sequence[Input], reason: str) -> tuple[Fr
             proto, columns = _converted(model, rest[0], len(front.sources), alone, texts, kind)
             known = {i: from_onnx.known_texts(proto, inputs[i]) for i in texts}
             graph = _with_outputs(from_onnx.runnable(proto, columns, known), model, output)
-            graph.run(np.zeros((len(front.sources), 1)))
+            width = len(graph.run(np.zeros((len(front.sources), 1))))
             graphs.append(graph)
         except Exception as error:  # The converters and onnxruntime raise all kinds.
             failure = error
@@ -63,6 +64,7 @@ def read(steps: Sequence[Any], inputs: Sequence[Input], reason: str) -> tuple[Fr
             f"{reason} Nor can the model run whole, since skl2onnx makes no working graph of it "
             f"({complaint(failure)}). Train a model of another kind, or export it to ONNX yourself."
         ) from failure
+    output = output if output.classes else for_targets(output, width)
     estimator = Estimator(
         f"scikit-learn {name}", Whole(tuple(graphs), True), output, scores, predict, probabilities
     )
@@ -108,20 +110,14 @@ def _calls(model: Any) -> tuple[Output, Any, Any, Any]:
         output = Output.detector(-float(np.ravel(last.offset_)[0]))
         return output, lambda x: -model.score_samples(x), lambda x: model.predict(x) < 0, None
     if not is_classifier(model):
-
-        def numbers(rows: Any) -> Any:
-            if np.size(predicted := model.predict(rows)) != rows.shape[0]:
-                raise several_targets()
-            return predicted
-
-        return Output(), numbers, numbers, None
+        return Output(), model.predict, model.predict, None
     if isinstance(model.classes_, list):
-        raise several_targets()
+        raise several_labels()
     classes, chances = class_labels(model), getattr(model, "predict_proba", None)
 
     def scores(rows: Any) -> Any:
         if np.ndim(predicted := model.predict(rows)) > 1:
-            raise several_targets()
+            raise several_labels()
         votes = predicted[:, None] == model.classes_
         return np.hstack([chances(rows), votes]) if chances else votes
 

@@ -52,6 +52,8 @@ def read_teacher(
         )
         some = table.take(spread(len(table), 5 * MEASURED_ROWS))
         goal = "number" if task_classes is None else "classes"
+        if isinstance(model, Bundle) and len(model.cloud.output.each) > 1:
+            raise _several_targets()
         teacher = model if isinstance(model, Bundle) else _as_bundle(model, some, features, goal)
         if classes is not None:
             teacher = _renamed(teacher, classes)
@@ -96,12 +98,18 @@ def _as_bundle(
         model = replace(model, predict=goal)
     bound = bind(model, table, names)
     table, estimator = bound.widen(table), bound.estimator
+    if len(estimator.output.each) > 1:
+        raise _several_targets()
     if not isinstance(estimator.core, Whole):
         return split_bound(table, bound, estimator.output)
     table = table.take(slice(MEASURED_ROWS))
     whole = WholeModel(bound, estimator.core, np.stack([table.values[it] for it in bound.names]))
     pieces, head = whole.factor(bound.by_owner(table), as_floats=True)
     return assemble(table, pieces, head, estimator.output, estimator.description)
+
+
+def _several_targets() -> UserError:
+    return UserError("it predicts several targets, and a teacher is for one. Give that one's own.")
 
 
 def _opened(path: Path, allow_pickle: bool) -> object:

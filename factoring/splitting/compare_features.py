@@ -15,6 +15,7 @@ from thinwire.operators.blocks import Bools, Floats, Ints
 from thinwire.operators.errors import UserError
 from thinwire.operators.features.channels import Channel
 from thinwire.operators.features.ticks import to_ticks
+from thinwire.operators.models.intervals import IntervalEncoder
 from thinwire.recordings.recording import Recording, RecordingsLike, open_recording
 from thinwire.recordings.tables.sources import open_tables
 
@@ -156,7 +157,11 @@ def _flips(
                 part.encoder.encode(np.stack([values[name] for name in names]))
                 for values in (ours, theirs)
             )
-            flips |= dict(zip(names, one != other, strict=True))
+            flipped = one != other
+            if not isinstance(part.encoder, IntervalEncoder):  # A feature has several columns.
+                moved = [np.abs(ours[name] - theirs[name]) > 0 for name in names]
+                flipped = flipped.any(axis=0) & moved
+            flips |= dict(zip(names, flipped, strict=True))
     return {name: flipped for name, flipped in flips.items() if flipped.any()}
 
 
@@ -166,14 +171,18 @@ def _changes(
     """Return how many of `rows` are predicted differently, and the most that any figure moves."""
     if not len(rows):
         return 0, 0.0
-    one, other = (
-        bundle.cloud.output.outcome(scores_of(bundle, {n: row[rows] for n, row in values.items()}))
+    outputs = bundle.cloud.output
+    both = (
+        outputs.outcome(scores_of(bundle, {n: row[rows] for n, row in values.items()})).each
         for values in (ours, theirs)
     )
-    moved = np.abs(one.prediction.astype(np.float64) - other.prediction)
-    if bundle.cloud.output.classes is not None:
-        moved = np.minimum(moved, 1)
-    changed = moved > 0
-    if one.figures is not None and other.figures is not None:
-        moved = np.abs(one.figures - other.figures).max(axis=0)
-    return int((changed | (moved > 0)).sum()), float(moved.max())
+    changed, largest = np.zeros(len(rows), bool), 0.0
+    for output, one, other in zip(outputs.each, *both, strict=True):
+        moved = np.abs(one.prediction.astype(np.float64) - other.prediction)
+        if output.classes is not None:
+            moved = np.minimum(moved, 1)
+        changed |= moved > 0
+        if one.figures is not None and other.figures is not None:
+            moved = np.abs(one.figures - other.figures).max(axis=0)
+        changed, largest = changed | (moved > 0), max(largest, float(moved.max()))
+    return int(changed.sum()), largest

@@ -8,7 +8,7 @@ import numpy as np
 
 from thinwire.bundle.bundle import Bundle
 from thinwire.factoring.importers.binding import BoundModel
-from thinwire.factoring.importers.estimator import Whole
+from thinwire.factoring.importers.estimator import Estimator, Whole
 from thinwire.factoring.measure import spread
 from thinwire.operators.blocks import Floats
 from thinwire.operators.errors import UserError
@@ -45,7 +45,11 @@ def compare(bundle: Bundle, model: BoundModel, raw: Floats, allowance: Allowance
         largest = max(largest, float(np.abs(ours - theirs).max()))
         if not start:
             some = spread(rows.shape[1], _OUTCOME_ROWS)
-            _compare_outcomes(bundle, model, rows[:, some], ours[:, some], allowed[:, some])
+            parted = model.estimator.output.parted
+            for own in zip(
+                model.estimator.each, parted(ours[:, some]), parted(allowed[:, some]), strict=True
+            ):
+                _compare_outcomes(model, rows[:, some], *own)
     return largest
 
 
@@ -60,10 +64,9 @@ def scores_of(bundle: Bundle, features: Mapping[str, Floats]) -> Scores:
 
 
 def _compare_outcomes(
-    bundle: Bundle, model: BoundModel, rows: Floats, scores: Scores, allowed: Floats
+    model: BoundModel, rows: Floats, estimator: Estimator, scores: Scores, allowed: Scores
 ) -> None:
     """Check the link and the labels. A difference that `allowed` in the scores explains is none."""
-    estimator = model.estimator
     output = estimator.output
     outcome = output.outcome(scores)
     theirs = np.asarray(model.call(estimator.predict, rows)).reshape(1, -1)

@@ -39,7 +39,7 @@ class Each:
     def train(self, make: Callable[..., Bundle], **options: Any) -> Bundle:
         """Call `make`, which is `train` or `tune`, for each target and unite the bundles."""
         targets, members = self._pipeline.recording.targets, {}
-        own = {key: for_each(targets, _flag(key), options[key]) for key in _OWN if key in options}
+        own = {key: for_each(targets, flag(key), options[key]) for key in _OWN if key in options}
         if options.get("teacher") is not None:
             own["teacher"], kept = (
                 teachers(targets, options["teacher"]),
@@ -80,7 +80,7 @@ class Each:
             except UserError:
                 break
         raise UserError(
-            f"{_flag(key)}: no models of all {len(targets)} targets fit in {most:g} "
+            f"{flag(key)}: no models of all {len(targets)} targets fit in {most:g} "
             f"{size} bytes a prediction. The last found take {sent[size] + 0.005:.2f}. Allow more "
             "bytes, or raise max_delay so that more ticks share a header."
         )
@@ -121,7 +121,8 @@ def teacher_path(path: str | PathLike[str], target: str) -> Path:
     return path.with_name(f"{path.stem}.{quote(target, safe='')}{path.suffix}")
 
 
-def _flag(key: str) -> str:
+def flag(key: str) -> str:
+    """Return a keyword as the command line spells it."""
     return f"--{key.replace('_', '-')}"
 
 

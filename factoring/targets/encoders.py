@@ -4,8 +4,9 @@ Models of one family share an ordinary encoder of that family.
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
-from itertools import accumulate
+from dataclasses import astuple, replace
+from itertools import accumulate, compress, takewhile
+from operator import itemgetter
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -13,7 +14,9 @@ import numpy as np
 from thinwire.bundle import archive
 from thinwire.factoring.splitting.assemble import Piece
 from thinwire.factoring.splitting.interval_codes import share_codes, trial_values
+from thinwire.factoring.splitting.resolution import Grid, encoder_of
 from thinwire.operators.blocks import Floats, Ints, Partials
+from thinwire.operators.models.grid import GridEncoder
 from thinwire.operators.models.interfaces import Encoder, code_type
 from thinwire.operators.models.intervals import IntervalEncoder
 from thinwire.operators.models.linear import Adder, SumEncoder
@@ -79,14 +82,15 @@ def _by_family(pieces: Mapping[str, Piece]) -> Iterator[Shared]:
             if isinstance(it.encoder, kind)
         }
 
-    trees, linear = of(IntervalEncoder), of(SumEncoder)
+    trees, linear, whole = of(IntervalEncoder), of(SumEncoder), of(GridEncoder)
     if trees:
         yield _intervals(trees)
     if linear:
         yield min(_sums(linear), _terms(linear), key=lambda it: width_of(it.piece))
+    yield from _grids(whole)
     alike: dict[bytes, Shared] = {}
     for target, piece in pieces.items():
-        if target not in trees and target not in linear:
+        if target not in {*trees, *linear, *whole}:
             same = archive.digest([piece.features, piece.encoder])
             view = _plain(np.arange(width_of(piece)), piece.encoder)
             alike.setdefault(same, Shared(piece, {})).views[target] = view
@@ -185,6 +189,28 @@ def _sums(members: Members[SumEncoder]) -> Shared:
         adder=Adder(weights, tuple(lookups), tuple(lookups.values())),
     )
     return Shared(Piece(names, united), views)
+
+
+def _grids(members: Members[GridEncoder]) -> Iterator[Shared]:
+    """Send each feature once for all the whole models that take it at the same resolution."""
+    groups: list[tuple[dict[str, Grid], list[str]]] = [({}, []) for _ in members]
+    for target, (names, encoder) in members.items():
+        own = dict(zip(names, map(Grid, *astuple(encoder)), strict=True))
+        grids, targets = next(it for it in groups if it[0] | own == own | it[0])
+        grids |= own
+        targets.append(target)
+    for grids, targets in takewhile(itemgetter(1), groups):
+        piece, views = Piece(tuple(grids), united := encoder_of(list(grids.values()))), {}
+        sent = _grid_columns(piece.features, united)
+        for target in targets:
+            rows = _places(_grid_columns(*members[target]), sent)
+            views[target] = _plain(rows, members[target][1])
+        yield Shared(piece, dict(views))
+
+
+def _grid_columns(names: tuple[str, ...], encoder: GridEncoder) -> tuple[str, ...]:
+    kinds = (encoder.points > 0, encoder.escapes, encoder.doubles)
+    return tuple(f"{kind} {it}" for kind, has in enumerate(kinds) for it in compress(names, has))
 
 
 def _plain(rows: Ints, encoder: Encoder) -> PlainView:

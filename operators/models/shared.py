@@ -178,6 +178,12 @@ class SharedOutput(Output):
         pairs = zip(self.members, self.parted(scores), strict=True)
         return Outcome.of([output.outcome(own) for output, own in pairs])
 
+    def labels(self, prediction: NDArray[Any]) -> NDArray[Any]:
+        """Return an outcome's (targets, ticks) predictions as labels and numbers."""
+        pairs = zip(self.members, prediction, strict=True)
+        own = [it.labels(row.astype(np.intp) if it.classes else row) for it, row in pairs]
+        return np.array(own, object if any(it.classes for it in self.members) else None)
+
 
 def code_alphabets(step: Encoder | Merger, width: int) -> Ints:
     """Return the alphabets of a step's partials when they travel as codes."""
