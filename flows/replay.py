@@ -33,7 +33,7 @@ from thinwire.flows.replay_steps.results import ReplayResults
 from thinwire.flows.replay_steps.source import RecordingSource, channels_in
 from thinwire.operators.blocks import Readings
 from thinwire.operators.errors import UserError
-from thinwire.operators.features.live_order import Now
+from thinwire.operators.live.clocks import Now
 from thinwire.operators.models.output import add_facts
 from thinwire.operators.offload.costs import Trace
 from thinwire.recordings.recording import RecordingsLike, open_recording

@@ -16,7 +16,7 @@ from bytewax.dataflow import Dataflow
 from bytewax.run import cli_main
 
 from thinwire.operators.errors import UserError
-from thinwire.operators.features.live_order import Now
+from thinwire.operators.live.clocks import Now
 from thinwire.runtime.counters import Counters
 
 T = TypeVar("T")

@@ -13,11 +13,14 @@ from thinwire.bundle.pipeline import SECOND_NS, Pipeline
 from thinwire.edge.offload.answerer import Answerer
 from thinwire.operators.blocks import Evidence, Readings, Rows, Run
 from thinwire.operators.features.channels import UNTIL_CHANGE, recode
-from thinwire.operators.features.eras import Span, tile
 from thinwire.operators.features.extractor import Extractor
-from thinwire.operators.features.live_order import LiveOrder, Now, Patience, Release, Row
 from thinwire.operators.features.spec import needed_channels
 from thinwire.operators.frames.framer import FramedRun, borders
+from thinwire.operators.live.clocks import Now
+from thinwire.operators.live.eras import Span, tile
+from thinwire.operators.live.open_ticks import Row
+from thinwire.operators.live.order import LiveOrder, Release
+from thinwire.operators.live.patience import Patience
 
 _CHANNEL_GRACE_NS = 10 * SECOND_NS
 
@@ -110,7 +113,7 @@ class Device:
         self._eras: Sequence[Span] = ()
         self._era = 0
         """That of the ticks which the framer holds."""
-        self.tell_time = self._order.tell
+        self.tell_time = self._order.true_time.tell
 
     def read(self, readings: Readings, until: int) -> Ticks:
         """Take a site's recorded rows. `until` is the step below which no more will come."""
@@ -161,7 +164,7 @@ class Device:
 
     @property
     def is_live(self) -> bool:
-        return self._order.keeps_wall_time()
+        return self._order.stamps.kept_wall_time()
 
     @property
     def next_step(self) -> int | None:

@@ -12,12 +12,13 @@ from thinwire.edge.offload.answerer import Answerer, AnswerHandler
 from thinwire.operators.blocks import Readings, Run
 from thinwire.operators.errors import BadData
 from thinwire.operators.features.channels import Channel, recode
-from thinwire.operators.features.live_order import Now, Row
 from thinwire.operators.features.ticks import to_ticks
 from thinwire.operators.frames.format import FrameFormat
 from thinwire.operators.frames.framer import FramedRun
 from thinwire.operators.frames.header import generation_of, is_sealed, with_generation
 from thinwire.operators.join.join import FAULTS
+from thinwire.operators.live.clocks import Now
+from thinwire.operators.live.open_ticks import Row
 from thinwire.runtime.counters import Counters
 from thinwire.runtime.store import DiskJoinStore, Store
 from thinwire.transport.notices import Notice, write_notice

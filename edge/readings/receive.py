@@ -5,7 +5,7 @@ from typing import Any
 
 from thinwire.edge.readings.parser import Parser
 from thinwire.operators.errors import BadData
-from thinwire.operators.features.live_order import Now
+from thinwire.operators.live.clocks import Now
 from thinwire.runtime.counters import Counters
 
 Heard = tuple[str, int, dict[str, float | None], Now]

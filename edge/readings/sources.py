@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from bytewax.inputs import FixedPartitionedSource, StatefulSourcePartition
 
 from thinwire.operators.errors import BadData, UserError
-from thinwire.operators.features.live_order import Now
+from thinwire.operators.live.clocks import Now
 from thinwire.transport.mqtt.connection import MqttBroker, MqttConnection
 
 MAX_MESSAGE_BYTES = 1 << 20

@@ -18,9 +18,9 @@ from thinwire.edge.rollout.restarts import Restarts, Shares
 from thinwire.edge.rollout.waiting_frames import WaitingFrames
 from thinwire.operators.errors import BadData
 from thinwire.operators.features.channels import Channel
-from thinwire.operators.features.live_order import Now
 from thinwire.operators.features.ticks import to_ticks
 from thinwire.operators.frames.header import TICK_LIMIT, generation_of, peek
+from thinwire.operators.live.clocks import Now
 from thinwire.runtime.counters import Counters
 from thinwire.runtime.store import Store
 from thinwire.transport.notices import is_notice

@@ -13,7 +13,7 @@ from thinwire.bundle import archive
 from thinwire.bundle.bundle import Bundle
 from thinwire.edge.nodes.device import Reached
 from thinwire.edge.nodes.node_set import NodeSet, stored_sites
-from thinwire.operators.features.live_order import Now
+from thinwire.operators.live.clocks import Now
 from thinwire.runtime.counters import Counters
 from thinwire.runtime.store import Store
 

@@ -14,7 +14,7 @@ import orjson
 
 from thinwire.edge.rollout.generations import ALWAYS, Delivered, Generations
 from thinwire.operators.errors import BadData
-from thinwire.operators.features.live_order import Now
+from thinwire.operators.live.clocks import Now
 from thinwire.runtime.counters import Counters
 from thinwire.transport import offers, pieces
 from thinwire.transport.link import Link

@@ -13,7 +13,7 @@ from thinwire.flows.cloud_steps.catalogue import Catalogue, Checked
 from thinwire.flows.cloud_steps.waiting import can_wait, last_credible_tick, require_credible
 from thinwire.flows.cloud_steps.watches.drift_watch import DriftWatch
 from thinwire.operators.errors import BadData
-from thinwire.operators.features.live_order import Now
+from thinwire.operators.live.clocks import Now
 from thinwire.runtime.counters import Counters
 from thinwire.runtime.lifecycle import read_clocks
 from thinwire.transport.kafka.records import CaughtUp, DeadLetter, Delivery

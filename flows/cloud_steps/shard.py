@@ -21,9 +21,9 @@ from thinwire.flows.cloud_steps.waiting import WaitingFrames
 from thinwire.flows.cloud_steps.watches.site_watch import SiteWatch
 from thinwire.operators.blocks import Evidence, Run
 from thinwire.operators.errors import UserError
-from thinwire.operators.features.live_order import Now
 from thinwire.operators.join.join import Join, Joined
 from thinwire.operators.join.storage import Changes, Entry
+from thinwire.operators.live.clocks import Now
 from thinwire.runtime.counters import Counters
 from thinwire.runtime.lifecycle import read_clocks
 from thinwire.runtime.retention import revising_s

@@ -19,7 +19,7 @@ from bytewax.inputs import (
 
 from thinwire.flows.device_steps.batch import Batch
 from thinwire.operators.errors import UserError
-from thinwire.operators.features.live_order import Now
+from thinwire.operators.live.clocks import Now
 from thinwire.runtime.lifecycle import AT_ONCE, read_clocks, rest
 
 _STEP_ID = "thinwire.readings"

@@ -8,8 +8,8 @@ from thinwire.edge.nodes.device import Device, Features, Ticks
 from thinwire.edge.nodes.node_set import Frames, NodeSet, Recorded
 from thinwire.edge.readings.receive import Heard
 from thinwire.edge.uplink.outbox import Frame
-from thinwire.operators.features.live_order import Now
 from thinwire.operators.frames.framer import FramedRun
+from thinwire.operators.live.clocks import Now
 
 
 @dataclass(slots=True)

@@ -12,8 +12,8 @@ from thinwire.bundle.bundle import Bundle
 from thinwire.edge.nodes.device import Device, Ticks
 from thinwire.infra.servers.server import NotInstalled
 from thinwire.operators.blocks import Readings
-from thinwire.operators.features.live_order import Now
 from thinwire.operators.features.ticks import to_ticks
+from thinwire.operators.live.clocks import Now
 
 TARGETS = ["host", "m0", "m4"]
 START_MS = 1_704_067_200_000

@@ -19,9 +19,9 @@ from thinwire.factoring.table import feature_table
 from thinwire.factoring.train import train
 from thinwire.flows.replay import replay
 from thinwire.operators.blocks import Evidence, Readings
-from thinwire.operators.features.live_order import Now
 from thinwire.operators.join.join import Join, silent_run, stack
 from thinwire.operators.join.leases import Timing
+from thinwire.operators.live.clocks import Now
 from thinwire.runtime.store import DiskJoinStore, Store
 from thinwire.transport.notices import is_notice
 

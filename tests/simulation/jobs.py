@@ -21,7 +21,7 @@ from thinwire.flows.device import device_steps
 from thinwire.flows.device_steps.batch import Batch
 from thinwire.flows.device_steps.commit import Commit
 from thinwire.flows.device_steps.links import connect
-from thinwire.operators.features.live_order import Now
+from thinwire.operators.live.clocks import Now
 from thinwire.runtime.counters import Counters
 from thinwire.runtime.retention import DEFAULT_OUTBOX_BYTES
 from thinwire.runtime.store import DiskError, Store

@@ -18,7 +18,7 @@ from tests.simulation.verdict import broken_promises
 from tests.simulation.world import World
 from thinwire.edge.rollout.restarts import Restarts
 from thinwire.flows.cloud_steps import check
-from thinwire.operators.features.eras import Eras
+from thinwire.operators.live.eras import Eras
 from thinwire.runtime.counters import Counters
 from thinwire.runtime.store import DiskError, Store
 from thinwire.transport.offers import make_key

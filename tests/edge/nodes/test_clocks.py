@@ -8,7 +8,7 @@ import pytest
 from tests import sensors
 from tests.stepping import Nodes
 from thinwire.operators.blocks import IN_DOUBT, Evidence
-from thinwire.operators.features.live_order import Now
+from thinwire.operators.live.clocks import Now
 from thinwire.runtime.counters import Counters
 from thinwire.runtime.store import Store
 

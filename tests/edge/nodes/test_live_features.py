@@ -18,7 +18,7 @@ from thinwire.edge.nodes.device import Device
 from thinwire.edge.readings.parser import Parser
 from thinwire.factoring.split import split_table
 from thinwire.factoring.table import feature_table
-from thinwire.operators.features.live_order import Now
+from thinwire.operators.live.clocks import Now
 from thinwire.runtime.counters import Counters
 from thinwire.runtime.store import Store
 

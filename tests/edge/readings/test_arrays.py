@@ -11,7 +11,7 @@ from thinwire.edge.readings.mapping import load_mapping
 from thinwire.edge.readings.parser import Parser
 from thinwire.edge.readings.sources import Message
 from thinwire.operators.features.channels import Channel
-from thinwire.operators.features.live_order import Now
+from thinwire.operators.live.clocks import Now
 from thinwire.recordings.rules.json_fields import ItemKeys
 
 S, MS, T = 10**9, 10**6, 1_750_000_000

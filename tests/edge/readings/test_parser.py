@@ -14,7 +14,7 @@ from thinwire.edge.readings.parser import MAX_UNPLACED, Parser, Reading
 from thinwire.edge.readings.sources import MAX_MESSAGE_BYTES, Message
 from thinwire.operators.errors import BadData
 from thinwire.operators.features.channels import UNTIL_CHANGE, Channel
-from thinwire.operators.features.live_order import Now
+from thinwire.operators.live.clocks import Now
 
 S = 10**9
 T = 1_700_000_000

@@ -25,8 +25,8 @@ from thinwire.flows.cloud_steps.source import Lane
 from thinwire.flows.status import Fleet
 from thinwire.operators.blocks import Evidence, Run
 from thinwire.operators.errors import UserError
-from thinwire.operators.features.live_order import Now
 from thinwire.operators.frames.header import with_generation
+from thinwire.operators.live.clocks import Now
 from thinwire.runtime.counters import Counters
 from thinwire.runtime.store import Store
 from thinwire.transport.kafka.reader import Reader

@@ -19,7 +19,7 @@ from thinwire.flows.device_steps.commit import Commit
 from thinwire.flows.device_steps.links import connect
 from thinwire.flows.status import Fleet
 from thinwire.operators.blocks import IN_DOUBT, Evidence
-from thinwire.operators.features.live_order import Now
+from thinwire.operators.live.clocks import Now
 from thinwire.runtime.counters import Counters
 from thinwire.runtime.store import Store
 from thinwire.transport.kafka.records import Delivery

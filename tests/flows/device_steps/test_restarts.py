@@ -15,7 +15,7 @@ from thinwire.factoring.split import split_table
 from thinwire.factoring.table import feature_table
 from thinwire.operators.blocks import Readings
 from thinwire.operators.errors import BadData
-from thinwire.operators.features.live_order import Now
+from thinwire.operators.live.clocks import Now
 from thinwire.recordings.simulator import simulated_pipeline
 from thinwire.runtime.counters import Counters
 from thinwire.runtime.store import Store
