@@ -146,6 +146,10 @@ def _choices(scores: dict[str, Any], show: Callable[[float], str]) -> list[str]:
             f"Chose {best['model']} over {other['model']}: {show(best['validation'])} against "
             f"{show(other['validation'])} on the validation rows{tie or ''}."
         )
+    if folds := scores["folds"]:
+        lines.append(
+            f"Few occasions would have been held out, so all are tested, in {folds} folds."
+        )
     if scores["refitted"]:
         lines.append("Once chosen, the model was fitted again to the whole recording.")
     return lines

@@ -1,6 +1,6 @@
 """From recordings to a scored bundle."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pkgutil import resolve_name
 from typing import Any
@@ -13,6 +13,7 @@ from thinwire.factoring.splitting.flash import too_large, with_flash, within_fla
 from thinwire.factoring.targets.each import Each
 from thinwire.factoring.tolerance.calibration import calibrated_for
 from thinwire.factoring.tolerance.savings import advised
+from thinwire.factoring.training.folds import Fold, cross_validated
 from thinwire.factoring.training.scores import training_report
 from thinwire.factoring.training_task import ClassWeights, Task, Trained, prepare_task
 from thinwire.operators.errors import UserError, suggest
@@ -65,7 +66,9 @@ def train(
         each = each_target(pipeline, recordings, model, settings)
         return each.train(train, model=model, refit=refit, **holding, **settings)
     fit, task = prepare(pipeline, recordings, model, settings, **holding)
-    return finished(task, fit(task), model, refit)
+    chosen = fit(task)
+    folds = [] if holdout in ("time", "blocks") else cross_validated(task, chosen)
+    return finished(task, chosen, model, refit, folds)
 
 
 def each_target(
@@ -83,6 +86,7 @@ def finished(
     chosen: Bundle,
     model: str,
     refit: bool,
+    folds: Sequence[Fold] = (),
     is_allowed: Callable[[Bundle], bool] = lambda _: True,
 ) -> Bundle:
     """Fit a chosen model again to all rows, calibrate it, and give it its scores.
@@ -100,7 +104,7 @@ def finished(
     bundle = advised(refitted or calibrated_for(task, within_flash(plain)), task.framed)
     model = kind_of(chosen, model)
     choice = {"model": model, "candidates": chosen.cloud.report.pop("candidates", [])}
-    bundle.cloud.report["training"] = choice | training_report(task, chosen, refitted)
+    bundle.cloud.report["training"] = choice | training_report(task, chosen, refitted, folds)
     return bundle
 
 

@@ -103,9 +103,12 @@ class Task:
 class Trained(Bundle):
     """A bundle that can fit its model to other rows, with all that it chose on validation rows."""
 
-    def __init__(self, bundle: Bundle, again: Callable[[Task], Bundle]) -> None:
+    def __init__(
+        self, bundle: Bundle, again: Callable[[Task], Bundle], starts_anew: bool = True
+    ) -> None:
+        """Unless it `starts_anew`, what `again` gives has also learnt from this bundle's rows."""
         super().__init__(bundle.pipeline, bundle.parts, bundle.cloud)
-        self.again = again
+        self.again, self.starts_anew = again, starts_anew
 
 
 def prepare_task(

@@ -106,7 +106,7 @@ def tune(
     def fits(bundle: Bundle) -> bool:
         return bool(bundle.cloud.report["bytes"][goal.size] <= goal.max_bytes)
 
-    bundle = finished(task, best.fitted, kind, refit, fits)
+    bundle = finished(task, best.fitted, kind, refit, is_allowed=fits)
     bundle.cloud.report["training"]["candidates"] = candidates
     bundle.cloud.report["tuning"] = tuning
     return bundle

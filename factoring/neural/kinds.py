@@ -106,6 +106,7 @@ def default_settings(task: Task, kind: str) -> Settings:
             drift=0.5 if drifts else 0.0,
         )
     changes: dict[str, dict[str, Any]] = {
+        "mlp": {"rate_weight": 0.013} if classifies else {},
         "lstm": {"widths": (32,), "batch": 128, "learning_rate": 0.005},
         "cloud lstm": {"cloud_widths": (64, 64), "batch": 64, "learning_rate": 0.005},
         "ppr": {"rate_weight": 0.0, "learning_rate": 0.01},
@@ -224,7 +225,10 @@ def train_network(
         bundle.cloud.report["network"] |= facts
         return bundle
 
-    return Trained(exported(weights, task), lambda to: exported(trainer.carry_on(weights, to), to))
+    def again(task: Task) -> Bundle:
+        return exported(trainer.carry_on(weights, task), task)
+
+    return Trained(exported(weights, task), again, starts_anew=False)
 
 
 def teaching(

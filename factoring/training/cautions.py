@@ -50,6 +50,12 @@ class Evidence:
         enough = self.by_class >= LEAST_STRETCHES
         return bool(enough.sum() > 1 and enough[self._answers[self._answers >= 0]].mean() > 0.5)
 
+    @property
+    def shares_stretches(self) -> bool:
+        """Whether most test rows continue a stretch of the training rows."""
+        known, tested = (self._stretches[self._parts == part] for part in (0, 2))
+        return bool(np.isin(tested, known).mean() > 0.5)
+
     def cautions(self) -> Iterator[tuple[str, str]]:
         target, classes = self._task.training.pipeline.recording.target, self._task.classes
         counts = zip(classes, self.by_class, strict=True) if classes else ()
@@ -70,8 +76,7 @@ class Evidence:
                 f"The scores of a class mean little below {LEAST_STRETCHES} unbroken stretches: "
                 f"{_listed(few)}.",
             )
-        known, tested = (self._stretches[self._parts == part] for part in (0, 2))
-        if np.isin(tested, known).mean() > 0.5:
+        if self.shares_stretches:
             yield (
                 "same_stretches",
                 "Most test rows continue a stretch that was trained on, so the score holds for "

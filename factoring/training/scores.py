@@ -1,6 +1,6 @@
 """Scoring a bundle on held-out rows, through the encoders and head that will be deployed."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from thinwire.bundle.bundle import Bundle
 from thinwire.factoring.measure import Predictor, spread
 from thinwire.factoring.table import FeatureTable
 from thinwire.factoring.training.cautions import Evidence, conflicts, label_cautions, score_cautions
+from thinwire.factoring.training.folds import Fold
 from thinwire.factoring.training.uncertainty import score_interval
 from thinwire.factoring.training_task import Task
 from thinwire.operators.blocks import Bools, Floats
@@ -74,20 +75,24 @@ def teacher_scores(task: Task, teach: Callable[[FeatureTable], Floats]) -> dict[
     return {"score": score(task, predicted, answers), "guess": score(task, guess, answers)}
 
 
-def training_report(task: Task, bundle: Bundle, refitted: Bundle | None = None) -> dict[str, Any]:
+def training_report(
+    task: Task, bundle: Bundle, refitted: Bundle | None = None, folds: Sequence[Fold] = ()
+) -> dict[str, Any]:
     """Return the scores of a bundle whose classes are the task's, as plain JSON values.
 
     `refitted` is its model fitted to all rows, which only a test recording of its own can score.
+    With `folds`, every row is a test row.
     """
+    evidence, final = Evidence(task), refitted or bundle
+    if folds:
+        task = replace(task, test=task.whole().training)
+    tested = folds or [Fold(final if task.has_own_test else bundle, task.test)]
     parts = {"training": task.training, "validation": task.validation, "test": task.test}
     answers = {name: task.answers(table) for name, table in parts.items()}
-    tested = refitted if refitted and task.has_own_test else bundle
-    every = -(-len(task.test) * len(tested.devices) // MAX_SILENT_CELLS)
-    predict = Predictor(tested, task.test, np.arange(0, len(task.test), every))
-    outcome, sampled = outcome_of(tested, task.test), answers["test"][::every]
-    evidence = Evidence(task)
+    outcome = _joined([outcome_of(*fold) for fold in tested])
     interval = score_interval(task, row_errors(task, outcome.prediction, answers["test"]))
     by_class = _by_class(task, answers, outcome, evidence)
+    devices = {device: (device, None) for device in final.devices}
     report = {
         "metric": "rmse" if task.classes is None else "accuracy",
         "validation": score(task, predictions(bundle, task.validation), answers["validation"]),
@@ -95,14 +100,15 @@ def training_report(task: Task, bundle: Bundle, refitted: Bundle | None = None) 
         "interval": interval if evidence.is_enough else None,
         **{key: _overall(by_class, key) for key in ("f1", "auc")},
         "baseline": _baseline(task, answers["test"]),
-        "silent": {device: score(task, predict(device), sampled) for device in tested.devices},
-        "dead_channels": _dead_channels(task, tested, answers["test"]),
+        "silent": _without(task, tested, devices, MAX_SILENT_CELLS),
+        "dead_channels": _without(task, tested, _channels(final), MAX_DEAD_CELLS),
         "classes": by_class,
         "class_weights": task.class_weights,
         "unknown_class_rows": int((answers["test"] < 0).sum()) if task.classes else 0,
         "conflicts": (conflicting := conflicts(task)),
         "stretches": evidence.stretches,
         "holdout": task.holdout,
+        "folds": len(folds),
         "refitted": refitted is not None,
         "rows": {name: len(table) for name, table in parts.items()},
         "left_out": task.left_out,
@@ -113,19 +119,36 @@ def training_report(task: Task, bundle: Bundle, refitted: Bundle | None = None) 
     return report | {"cautions": dict([*cautions, *label_cautions(task, conflicting)])}
 
 
-def _dead_channels(task: Task, bundle: Bundle, answers: NDArray[Any]) -> dict[str, float]:
-    """Return the test score without each channel that is not all that its device has."""
-    channels = [
-        (device, channel)
+def _joined(outcomes: list[Outcome]) -> Outcome:
+    chances = [it.probabilities for it in outcomes if it.probabilities is not None]
+    predicted = np.concatenate([it.prediction for it in outcomes])
+    return Outcome(predicted, np.concatenate(chances, axis=1) if chances else None)
+
+
+def _channels(bundle: Bundle) -> dict[str, tuple[str, str | None]]:
+    """Return each channel that is not all that its device has, with that device."""
+    return {
+        channel: (device, channel)
         for device in bundle.devices
         if len(needed := needed_channels(bundle.parts[device].features)) > 1
         for channel in sorted(needed)
-    ]
-    if not channels:
+    }
+
+
+def _without(
+    task: Task, tested: Sequence[Fold], losses: Mapping[str, tuple[str, str | None]], cells: int
+) -> dict[str, float]:
+    """Return the test score after each loss, of a device or of one of its channels."""
+    if not losses:
         return {}
-    every = -(-len(answers) * len(channels) // MAX_DEAD_CELLS)
-    predict = Predictor(bundle, task.test, np.arange(0, len(answers), every))
-    return {it: score(task, predict(device, it), answers[::every]) for device, it in channels}
+    every = -(-len(task.test) * len(losses) // cells)
+    answers = np.concatenate([task.answers(rows)[::every] for _, rows in tested])
+    predicted: dict[str, list[NDArray[Any]]] = {name: [] for name in losses}
+    for bundle, rows in tested:
+        predict = Predictor(bundle, rows, np.arange(0, len(rows), every))
+        for name, (device, channel) in losses.items():
+            predicted[name].append(predict(device if device in bundle.devices else None, channel))
+    return {name: score(task, np.concatenate(own), answers) for name, own in predicted.items()}
 
 
 def _guess(task: Task, answers: NDArray[Any]) -> float:

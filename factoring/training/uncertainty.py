@@ -44,7 +44,7 @@ def _units(task: Task) -> Ints:
     table = task.test
     known = {task.training.sites[site] for site in np.unique(task.training.site_index)}
     sites = {table.sites[site] for site in np.unique(table.site_index)}
-    if len(sites) > 1 and not sites & known:
+    if len(sites) > 1 and (task.holdout == "site" or not sites & known):
         return table.site_index
     count = min(max(len(table) // span_hops(table), 1), MAX_BLOCKS)
     blocks = np.arange(len(table)) * count // len(table)
