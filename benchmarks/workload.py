@@ -4,6 +4,7 @@ The data is "Daily and Sports Activities" (Altun, Barshan and Tuncel 2010; UCI 2
 """
 
 import os
+import sys
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -89,3 +90,28 @@ def reference_bundle(flash: str | None = None) -> "Bundle":
     from thinwire.factoring.split import split
 
     return split(reference_pipeline(), reference_model(), reference_rows()[0], flash=flash)
+
+
+def seed() -> int:
+    """Return the number after `--seed` among a benchmark's arguments, or else 0."""
+    return int(sys.argv[sys.argv.index("--seed") + 1]) if "--seed" in sys.argv else 0
+
+
+def on_test_rows(bundle: "Bundle") -> dict[str, float]:
+    """Return a trained bundle's bytes on the test rows, and its accuracies in per cent.
+
+    They are `accuracy`, the worst with a device `silent`, and what training `reported`.
+    """
+    from thinwire.factoring.measure import measure_bytes
+    from thinwire.factoring.table import feature_table
+    from thinwire.factoring.training.scores import predictions
+
+    table = feature_table(bundle.pipeline, reference_rows()[1])
+    truth = table.to_frame()["activity"].to_numpy()
+    whole, *silent = (
+        100 * (bundle.cloud.output.labels(predictions(bundle, table, lost)) == truth).mean()
+        for lost in ([], *([device] for device in bundle.devices))
+    )
+    reported = 100 * bundle.cloud.report["training"]["test"]
+    scores = {"accuracy": whole, "silent": min(silent), "reported": reported}
+    return scores | dict(measure_bytes(bundle, table)["bytes"])

@@ -175,10 +175,11 @@ def _checked_weights(weights: ClassWeights, classes: tuple[Label, ...] | None) -
             f'--class-weights: expected "balanced", or weights such as {classes[-1]}=10; '
             f"got {weights!r}."
         )
-    known = [str(plain_label(label)) for label in classes]
+    known = {plain_label(label): str(label) for label in classes}
     for label, weight in weights.items():
-        if str(plain_label(label)) not in known:
-            hint = suggest(str(label), known) or f" There are {', '.join(known[:20])}."
+        if plain_label(label) not in known:
+            names = [*known.values()]
+            hint = suggest(str(label), names) or f" There are {', '.join(names[:20])}."
             raise UserError(f'--class-weights: there is no class "{label}".{hint}')
         if not isinstance(weight, Real) or not 1e-6 <= float(weight) <= 1e6:
             raise UserError(

@@ -8,9 +8,7 @@ import time
 from typing import Any
 
 from benchmarks.verdict import Figure, conclude
-from benchmarks.workload import reference_pipeline, reference_rows
-from thinwire.factoring.measure import measure
-from thinwire.factoring.table import feature_table
+from benchmarks.workload import on_test_rows, reference_pipeline, reference_rows, seed
 from thinwire.factoring.train import train
 
 GATEWAYS = {"right_arm": "torso", "left_arm": "torso", "left_leg": "right_leg"}
@@ -19,15 +17,13 @@ PAPER_FORM = {"k": 1, "bits": 32, "device_dropout": 0}
 
 def trial(parents: dict[str, str], **settings: Any) -> dict[str, float]:
     """Train, and return what was measured. Accuracies are in per cent."""
-    pipeline, (training, test) = reference_pipeline(), reference_rows()
+    pipeline, training = reference_pipeline(), reference_rows()[0]
     for device, parent in parents.items():
         pipeline["devices"][device]["parent"] = parent
     began, cpu_began = time.perf_counter(), time.process_time()
-    bundle = train(pipeline, training, test=test, model="mlp", **settings)
+    bundle = train(pipeline, training, model="mlp", seed=seed(), **settings)
     times = {"seconds": time.perf_counter() - began, "cpu": time.process_time() - cpu_began}
-    scores, sent = bundle.cloud.report["training"], measure(bundle, feature_table(pipeline, test))
-    accuracies = {"accuracy": 100 * scores["test"], "silent": 100 * min(scores["silent"].values())}
-    return times | accuracies | sent["bytes"]
+    return times | on_test_rows(bundle)
 
 
 def main() -> None:
@@ -36,9 +32,12 @@ def main() -> None:
         [
             Figure("training", ours["seconds"], "s", at_most=60),
             Figure("training, CPU", ours["cpu"], "s"),
-            Figure("accuracy", ours["accuracy"], "%", at_least=98.2),
-            Figure("body", ours["body"], "bytes", at_most=0.6),
+            Figure("accuracy", ours["accuracy"], "%", at_least=98.5),
+            Figure("reported", ours["reported"], "%"),
+            Figure("off by", abs(ours["reported"] - ours["accuracy"]), "points", at_most=1.5),
+            Figure("body", ours["body"], "bytes", at_most=0.5),
             Figure("payload", ours["payload"], "bytes"),
+            Figure("wire", ours["wire"], "bytes"),
             Figure("worst with one device silent", ours["silent"], "%", at_least=96),
             Figure("two gateways: accuracy", gated["accuracy"], "%"),
             Figure("two gateways: loss", ours["accuracy"] - gated["accuracy"], "points", at_most=1),

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from benchmarks import workload
 from benchmarks.verdict import Figure, conclude
-from thinwire.factoring.pages.frontier import frontier_chart, standing
+from thinwire.factoring.pages.frontier import frontier_chart
+from thinwire.factoring.train import train
 from thinwire.factoring.tune import tune
 
 PICTURE = Path(__file__).parents[2] / "docs" / "models" / "frontier.svg"
@@ -19,27 +20,26 @@ TITLE = "XGBoost on five body-worn devices, tuned for bytes"
 
 def figures() -> Iterator[Figure]:
     """Tune on the training rows, and score and count on the test rows."""
-    training, test = workload.reference_rows()
+    given = workload.reference_pipeline(), workload.reference_rows()[0]
     began, cpu_began = time.perf_counter(), time.process_time()
-    bundle = tune(workload.reference_pipeline(), training, max_loss=0.01, test=test)
+    bundle = tune(*given, max_loss=0.01, seed=workload.seed())
     seconds, cpu_seconds = time.perf_counter() - began, time.process_time() - cpu_began
     bundle.save(workload.cache_file("tuned.tw"))
     report = bundle.cloud.report
     if "--picture" in sys.argv and (chart := frontier_chart(report, TITLE)):
         PICTURE.write_text(chart.picture() + "\n", encoding="utf-8")
 
-    tuned, untuned, *baselines = standing(report).contenders
-    for baseline in reversed(baselines):
-        yield Figure(f"{baseline.name}, body", baseline.body, "bytes")
-    for model, silent, accuracy, body in (
-        (untuned, report["tuning"]["untuned"]["silent"], None, None),
-        (tuned, report["training"]["silent"], 98.0, 3.0),
+    tuned, untuned = map(workload.on_test_rows, (bundle, train(*given, seed=workload.seed())))
+    for name, got, accuracy, body in (
+        ("untuned", untuned, None, None),
+        ("tuned", tuned, 98.0, 2.0),
     ):
-        yield Figure(f"{model.name}, accuracy", 100 * (model.score or 0), "%", at_least=accuracy)
-        yield Figure(f"{model.name}, worst with a device silent", 100 * min(silent.values()), "%")
-        yield Figure(f"{model.name}, body", model.body, "bytes", at_most=body)
-        yield Figure(f"{model.name}, payload", model.payload, "bytes")
-        yield Figure(f"{model.name}, wire", model.wire, "bytes")
+        yield Figure(f"{name}, accuracy", got["accuracy"], "%", at_least=accuracy)
+        yield Figure(f"{name}, reported", got["reported"], "%")
+        yield Figure(f"{name}, worst with a device silent", got["silent"], "%")
+        yield Figure(f"{name}, body", got["body"], "bytes", at_most=body)
+        yield from (Figure(f"{name}, {size}", got[size], "bytes") for size in ("payload", "wire"))
+    yield Figure("loss", untuned["accuracy"] - tuned["accuracy"], "points", at_most=1)
     yield Figure("models trained", len(report["tuning"]["trials"]))
     yield Figure("CPU time", cpu_seconds, "s")
     yield Figure("time", seconds, "s", at_most=300)

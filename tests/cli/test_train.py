@@ -42,3 +42,16 @@ def test_a_missing_folder_is_refused_before_any_training(tmp_path, capsys):
         main(["train", "none.toml", "none.csv", "-o", str(tmp_path / "nowhere" / "bundle")])
     assert stopped.value.code == 2
     assert "there is no folder" in capsys.readouterr().err
+
+
+def test_the_rig_has_too_few_stretches_of_its_accumulator_to_tell(data_dir, tmp_path, capsys):
+    pipeline = tmp_path / "rig.toml"
+    pipeline.write_text(
+        'name = "rig"\nstep = "1s"\n[recording]\ntime = "timestamp"\ntarget = "accumulator"\n'
+        '[window]\nlength = "1min"\nhop = "1min"\n[devices.rig]\nchannels = ["TS*"]\n'
+    )
+    options = "--model", "tree", "--class-weights", "90=2, 100=3", "-o", tmp_path / "bundle"
+    scores, text = run(capsys, "train", pipeline, data_dir / "hydraulic.parquet", *options)
+    assert (scores["stretches"], scores["interval"]) == (12, None)
+    assert scores["class_weights"] == {"90": 2, "100": 3}
+    assert "Cannot tell how well this model will do" in text

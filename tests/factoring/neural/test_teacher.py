@@ -108,6 +108,17 @@ def test_an_unusable_teacher_is_refused_with_the_reason(teacher, options, messag
         said(teacher, task(), **options)
 
 
+def test_a_teacher_that_is_worse_than_guessing_is_reported():
+    wrong = rows().assign(
+        level=rows()["level"].map({"low": "high", "middle": "low", "high": "middle"})
+    )
+    teacher = train(pipeline(), wrong, model="tree")
+    settings = TINY | {"epochs": 1, "class_weights": "balanced"}
+    report = train(pipeline(), rows(), model="mlp", teacher=teacher, **settings).cloud.report
+    assert report["network"]["teacher"]["score"] < 0.1 < report["network"]["teacher"]["guess"]
+    assert "worse than guessing" in report["training"]["cautions"]["bad_teacher"]
+
+
 def test_a_saved_teacher_alone_teaches_a_student_on_rows_without_targets(tmp_path):
     normalised = pipeline(features={"a_x": {"channel": "a_x", "normalise": "training"}})
     path = tmp_path / "model.teacher"
