@@ -31,7 +31,7 @@ from thinwire.factoring.targets.union import alone
 from thinwire.factoring.tolerance.calibration import calibrated
 from thinwire.factoring.tolerance.savings import advised
 from thinwire.factoring.train import trainer
-from thinwire.factoring.training.holdout import hold_out
+from thinwire.factoring.training.holdout import Holdout, hold_out
 from thinwire.factoring.training.refresh_checks import (
     LEAST_ROWS,
     answers_of,
@@ -267,10 +267,8 @@ class _Rows:
             )
         cuts[1:] = [replace(it, training=np.union1d(it.training, it.test)) for it in cuts[1:]]
         names = ("training", "validation", "test", "overlapping")
-        self.parts = replace(
-            cuts[0],
-            **{name: np.concatenate([getattr(cut, name) for cut in cuts]) for name in names},
-        )
+        joined = {name: np.concatenate([getattr(cut, name) for cut in cuts]) for name in names}
+        self.parts = Holdout(**joined, way=cuts[0].way)
 
     def _refuse_unusable(self, bundle: Bundle) -> None:
         if (self._usable & self.is_new).any():

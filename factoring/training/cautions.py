@@ -131,7 +131,7 @@ def score_cautions(
     # Weights trade accuracy away on purpose.
     if sign * report["test"] <= sign * baseline["test"] and not report["class_weights"]:
         yield "no_better", f"The model does no better than guessing {baseline['name']}."
-    scores = [teacher["score"], teacher["guess"]] if teacher else [None]
+    scores: list[Any] = [teacher["score"], teacher["guess"]] if teacher else [None]
     if scores[0] is not None and sign * scores[0] < sign * scores[1]:
         theirs, guess = (format(it, ".1%" if sign > 0 else ".4g") for it in scores)
         yield (

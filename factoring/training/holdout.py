@@ -98,10 +98,8 @@ class _Cutter:
         self._classes, self._held, self._random = classes, held, random
         self._sites = np.unique(table.site_index[rows], return_inverse=True)[1]
         self._ticks, self._span = table.ticks[rows], span_hops(table)
-        targets = classes
-        if targets is None:
-            targets = rows if table.target is None else table.target[rows]
-        self._stretches = stretch_numbers(self._sites, targets)
+        numbers = rows if table.target is None else table.target[rows]
+        self._stretches = stretch_numbers(self._sites, numbers if classes is None else classes)
         # One timeline for all sites, on which any longer gap is just too wide for a window.
         steps = np.where(np.diff(self._sites), self._span, np.diff(self._ticks))
         self._times = np.concatenate([[0], np.minimum(steps, self._span).cumsum()])

@@ -158,7 +158,8 @@ class Windows:
         """The value at a rank, on a straight line between the two values nearest to it."""
         low, high = self._ranked(percent / 100)
         rank = percent / 100 * (self.count - 1)
-        return low + (high - low) * (rank - np.floor(rank)) + 0.0
+        between: Floats = low + (high - low) * (rank - np.floor(rank)) + 0.0
+        return between
 
     def band(self, low_hz: float, high_hz: float) -> Floats:
         """The share of the variance at frequencies above `low_hz`, up to `high_hz`."""
