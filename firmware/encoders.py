@@ -4,6 +4,7 @@ A writer adds the templates that define `tw_encode`, with the encoder's numbers 
 export another kind, write one and list it in `WRITERS`. Nothing else knows the kinds.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,9 @@ from thinwire.operators.models.interfaces import Encoder
 from thinwire.operators.models.intervals import IntervalEncoder
 from thinwire.operators.models.linear import SumEncoder
 from thinwire.operators.models.networks import NetworkEncoder, Scaling
+from thinwire.operators.models.shared import SharedEncoder
+
+_ENCODER_FUNCTIONS = re.compile(r"\btw_(encode|interval_code|scaled_input)\b")
 
 
 def add_encoder(source: Source, encoder: Encoder) -> None:
@@ -38,8 +42,10 @@ def _intervals(source: Source, encoder: IntervalEncoder) -> None:
     arrays: dict[str, Any] = {
         "thresholds": source.keys(np.concatenate(encoder.edges), down=True),
         "starts": starts_of(encoder.edges),
-        "interval_codes": narrowest(np.concatenate(encoder.codes)),
     }
+    if any((it != np.arange(len(it)) + 1).any() for it in encoder.codes):
+        source.use(SHARED_CODES=True)
+        arrays["interval_codes"] = narrowest(np.concatenate(encoder.codes))
     source.add_data("tw_intervals.c", arrays)
 
 
@@ -101,8 +107,34 @@ def _network(source: Source, encoder: NetworkEncoder) -> None:
         for number, it in enumerate(layers, 1)
     ]
     source.scratch_bytes = 4 * widest
-    source.use(SINGLES=True)
+    source.use(SINGLES=True, OUTPUT_CODES=edges is not None)
     source.add("tw_perceptron.c", data=source.declare(arrays), layers=source.rows(rows, 12))
+
+
+def _shared(source: Source, encoder: SharedEncoder) -> None:
+    """Write each member as if it were alone, in one file, and then give it names of its own."""
+    calls, first = [], 0
+    members = zip(encoder.encoders, encoder.takes, encoder.widths, strict=True)
+    for number, (member, taken, width) in enumerate(members, 1):
+        own = Source()
+        own.types = source.types
+        add_encoder(own, member)
+        text = "\n".join(map(own.render, own.templates))
+        text = _ENCODER_FUNCTIONS.sub(rf"\g<0>_{number}", text)
+        text = text.replace("TW_WIDTH", str(width)).replace("TW_FEATURES", str(len(taken)))
+        source.written[f"tw_model_{number}.c"] = text
+        source.uses |= own.uses & {"ARITHMETIC", "SINGLES"}
+        source.data_bytes += own.data_bytes
+        source.scratch_bytes = max(source.scratch_bytes, own.scratch_bytes)
+        calls.append(((f"tw_encode_{number}", first, len(taken)), type(member).__name__))
+        first += width
+    source.scratch_bytes += source.constants["FEATURES"] * source.types["real"].itemsize
+    source.add(
+        "tw_models.c",
+        names=", ".join(name for (name, *_), _ in calls),
+        data=source.array("taken", narrowest(np.concatenate(encoder.takes))),
+        models=source.rows(calls, 8),
+    )
 
 
 WRITERS: dict[type, Callable[[Source, Any], None]] = {
@@ -110,4 +142,5 @@ WRITERS: dict[type, Callable[[Source, Any], None]] = {
     SumEncoder: _sums,
     Scaling: _inputs,
     NetworkEncoder: _network,
+    SharedEncoder: _shared,
 }

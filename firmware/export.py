@@ -75,7 +75,7 @@ def export(
         "least_outbox_bytes": source.constants["LEAST_OUTBOX_BYTES"],
         "frame_bytes": source.constants["FRAME_BYTES"],
     }
-    texts = {f"src/{name}": source.render(name) for name in source.templates}
+    texts = {f"src/{name}": text for name, text in source.files().items()}
     fills = {name: f"{it:,}" if isinstance(it, int) else it for name, it in facts.items()}
     for path, template in _LIBRARY.items():
         text = Template(source.select(f"library/{template}"))

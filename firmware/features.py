@@ -1,6 +1,7 @@
 """The C that turns readings into ticks and features."""
 
 from math import gcd, lcm
+from typing import Any
 
 import numpy as np
 
@@ -105,15 +106,18 @@ def _add_rows(source: Source, part: Part, pipeline: Pipeline) -> bool:
     grain = lcm(*{gcd(it.length_ticks, hop) for it in features})
     reach = -(-max(it.reach_ticks for it in features) // grain) * grain
     source.constants |= {"USED": len(used), "FEATURES": len(features), "HOP": hop, "REACH": reach}
-    fills = {"used": source.array("used", narrowest([names.index(it) for it in used]))}
+    arrays: dict[str, Any] = {"used": narrowest([names.index(it) for it in used])}
     is_computed = any(it.kind != "value" or (it.centre, it.spread) != (0, 1) for it in features)
+    specs = ""
     if is_computed or hop > 1 or reach > 1:
         source.constants["HOP_OFFSET"] = pipeline.features.offset_ticks
         source.types["length"] = narrowest([max(reach, *(it.min_count for it in features))]).dtype
-        fills["specs"] = _specs(source, features, columns, pipeline)
+        specs = _specs(source, features, columns, pipeline)
     else:
-        fills["columns"] = source.array("columns", narrowest(columns))
-    source.add("tw_features.c", **fills)
+        arrays["columns"] = narrowest(columns)
+    source.use(SELECTION=specs or [it.channel for it in features] != names)
+    data = source.declare(arrays) if "SELECTION" in source.uses else ""
+    source.add("tw_features.c", data=data, specs=specs)
     return is_computed
 
 

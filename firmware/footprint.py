@@ -13,7 +13,8 @@ from thinwire.firmware.source import Source
 _BYTES_A_TOKEN = 0.86
 _ROUTINES = {"": 1200, "ARITHMETIC": 7000, "SINGLES": 2500, "ROOTS": 700}
 """What the compiler's own routines take, always and for each kind of arithmetic."""
-_COMMENTS_AND_DIRECTIVES = re.compile(r"/\*.*?\*/|^#[^\n]*", re.S | re.M)
+_NOT_CODE = re.compile(r"/\*.*?\*/|^#[^\n]*|\] = \{.*?\};", re.S | re.M)
+"""Comments, directives and the contents of arrays."""
 
 
 class Footprint(NamedTuple):
@@ -24,8 +25,8 @@ class Footprint(NamedTuple):
 
 
 def footprint(source: Source) -> Footprint:
-    texts = (source.render(it, filled=False) for it in source.templates if it.endswith(".c"))
-    tokens = len(re.findall(r"\w+|\S", _COMMENTS_AND_DIRECTIVES.sub("", "".join(texts))))
+    texts = (text for name, text in source.files().items() if name.endswith(".c"))
+    tokens = len(re.findall(r"\w+|\S", _NOT_CODE.sub("", "".join(texts))))
     routines = sum(size for use, size in _ROUTINES.items() if not use or use in source.uses)
     code = int(tokens * _BYTES_A_TOKEN) + routines
     return Footprint(code, source.data_bytes, _state(source), _stack(source))

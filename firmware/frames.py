@@ -12,7 +12,8 @@ from thinwire.firmware.features import MILLISECOND_NS
 from thinwire.firmware.source import Source, narrowest, starts_of
 from thinwire.operators.errors import UserError
 from thinwire.operators.frames import coder, trigger
-from thinwire.operators.frames.curves.model import Curves
+from thinwire.operators.frames.curves.coder import RESTLESS, STAY, ZERO
+from thinwire.operators.frames.curves.model import Curves, position_counts
 from thinwire.operators.frames.format import mixed_sizes
 from thinwire.operators.frames.framer import MOST_SKIPPED
 from thinwire.operators.frames.header import CHECKSUM_BYTES
@@ -23,8 +24,10 @@ from thinwire.transport.lorawan.airtime import LARGEST_PAYLOAD_BYTES
 from thinwire.transport.lorawan.messages import ROOMY_BYTES, TIGHT_BYTES
 from thinwire.transport.runs import MOST_ADDED_BYTES
 
-WINDOW = 32
-"""How many frames may be on their way. Each takes 8 bytes of RAM, and a bit in a word."""
+_WINDOW = 32
+"""How many frames may be on their way, and share a receipt. Each takes 8 bytes of RAM."""
+_LONG_FRAME_BYTES = 128
+"""Beside longer frames a receipt costs little, so half as many share it."""
 _MEMORY_PAGES, _PAGE_HEAD_BYTES, _SLOT_HEAD_BYTES = 8, 16, 9
 _LATEST_NS = 2**32 * SECOND_NS
 _LONG_FORM_BYTES = 6
@@ -41,11 +44,12 @@ def add_frames(source: Source, node: Node, pipeline: Pipeline, *, coded: bool) -
     source.add("tw_body.c")
     if alphabets is not None:
         source.use(CODES=True)
-        source.types["alphabet"] = (sizes := narrowest(alphabets)).dtype
+        source.types["alphabet"] = (sizes := narrowest(alphabets % 2**32)).dtype
         source.add("tw_body.c", data=source.array("tw_alphabets", sizes, public=True))
     if coded and (model := node.part.tables):
         source.use(CODING_MODEL=True)
-        source.constants["MIXED_SIZE"] = mixed_sizes(np.ones(width, bool), model).item()
+        whole, fraction = divmod(mixed_sizes(np.ones(width, bool), model).item(), 1 << 16)
+        source.constants |= {"MIXED_BYTES": whole, "MIXED_FRACTION": fraction}
         _add_curves(source, model) if isinstance(model, Curves) else _add_tables(source, model)
 
     slots = 2 * source.constants["QUIET_TICKS"] + 2
@@ -57,8 +61,9 @@ def add_frames(source: Source, node: Node, pipeline: Pipeline, *, coded: bool) -
 def add_link(source: Source, node: Node, pipeline: Pipeline) -> None:
     """Add delivery to a bridge or gateway, by runs and receipts."""
     header = 1 + len(varints([2 * _LATEST_NS // pipeline.hop_ns])) + CHECKSUM_BYTES
-    source.constants |= _frame_sizes(source, node, MOST_ADDED_BYTES + header) | {
-        "WINDOW": WINDOW,
+    sizes = _frame_sizes(source, node, MOST_ADDED_BYTES + header)
+    source.constants |= sizes | {
+        "WINDOW": _WINDOW // 2 if sizes["FRAME_BYTES"] > _LONG_FRAME_BYTES else _WINDOW,
         "PATIENCE_MS": _waiting_ms(2 * pipeline.receipts_ns + 2 * SECOND_NS),
         "OVERDUE_MS": _waiting_ms(2 * pipeline.quiet_ns + pipeline.receipts_ns),
     }
@@ -128,15 +133,18 @@ def _add_framer(source: Source, node: Node, pipeline: Pipeline) -> None:
     if on_change and (scales := node.part.trigger):
         arrays: dict[str, Any] = {
             "LIMIT": trigger.LIMIT,
+            "CODED": len(scales.positions),
             "lows": source.keys(np.fmax(scales.lows, -np.inf), down=False),
             "highs": source.keys(np.fmin(scales.highs, np.inf), down=True),
         }
-        if scales.slopes is None:
+        if scales.positions:
             arrays["starts"] = starts_of(scales.positions)
             arrays["positions"] = narrowest(np.concatenate(scales.positions))
-        else:
+        if has_slopes := scales.slopes is not None:
             arrays["slopes"] = np.asarray(scales.slopes, np.float64)
-        source.use(TRIGGER=True, ARITHMETIC=scales.slopes is not None)
+        source.types["strain"] = np.dtype(np.float64 if has_slopes else np.uint32)
+        source.use(TRIGGER=True, POSITIONS=scales.positions, SLOPES=has_slopes)
+        source.use(ARITHMETIC=has_slopes)
         source.add_data("tw_trigger.c", arrays)
 
 
@@ -151,12 +159,26 @@ def _add_tables(source: Source, tables: Tables) -> None:
 
 def _add_curves(source: Source, curves: Curves) -> None:
     model = curves.model()
-    arrays: dict[str, Any] = {"origins": narrowest([*model.origins, len(curves.marks)])}
+    arrays: dict[str, Any] = {"marks": curves.marks}
     if model.shifts.any():
         source.use(SHIFTS=True)
         arrays["shifts"] = narrowest(model.shifts)
-    arrays |= {"numbers": curves.numbers, "marks": curves.marks, "curves": curves.curves}
-    source.add_data("tw_curves.c", arrays)
+    rows = []
+    for column, count in enumerate(position_counts(curves.alphabets)):
+        weights, scales, stay, rest = np.split(curves.numbers[column], [RESTLESS, STAY, ZERO])
+        fields = [
+            f"marks + {model.origins[column]}",
+            count,
+            _braced(weights.reshape(2, 3)),
+            *scales,
+        ]
+        fields += [_braced(stay), *rest, f"\n   {_braced(curves.curves[column])}"]
+        rows.append((fields, f"column {column}"))
+    source.add("tw_curves.c", data=source.declare(arrays), columns=source.rows(rows, 72))
+
+
+def _braced(numbers: Any) -> str:
+    return str(numbers.tolist()).replace("[", "{").replace("]", "}")
 
 
 def _hash_constants() -> dict[str, Any]:

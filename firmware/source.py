@@ -31,6 +31,8 @@ class Source:
         self.types: dict[str, np.dtype[Any]] = {}
         """Each becomes `tw_` and its name."""
         self.templates: dict[str, dict[str, str]] = {}
+        self.written: dict[str, str] = {}
+        """Files that are already whole."""
         self.data_bytes = 0
         self.scratch_bytes = 0
         """What the encoder keeps on the stack, besides its features."""
@@ -70,7 +72,7 @@ class Source:
             for fields, remark in rows
         ]
         self.data_bytes += row_bytes * len(lines)
-        return "\n".join(lines)
+        return "\n".join(lines).replace(" \n", "\n")
 
     def as_real(self, bounds: ArrayLike, *, down: bool) -> NDArray[Any]:
         """Round bounds to `tw_real`, to the side that keeps each comparison's result."""
@@ -90,9 +92,12 @@ class Source:
         """Return the lines of a template that this export needs."""
         return _select(read_template(path), self.uses)
 
-    def render(self, template: str, *, filled: bool = True) -> str:
+    def render(self, template: str) -> str:
         text = self.select(f"c/{template}")
-        return Template(text).substitute(self.templates[template]) if filled else text
+        return Template(text).substitute(self.templates[template])
+
+    def files(self) -> dict[str, str]:
+        return {name: self.render(name) for name in self.templates} | self.written
 
 
 def read_template(path: str) -> str:
@@ -153,8 +158,8 @@ def _select(text: str, uses: set[str]) -> str:
     kept: list[bool | None] = []
     for line in text.splitlines(keepends=True):
         if line.startswith("#if"):
-            name = line.strip().removeprefix("#if USES_")
-            kept.append(None if name.startswith("#") else name in uses)
+            found = re.fullmatch(r"#if (!?)USES_(\w+)\s*", line)
+            kept.append((found[2] in uses) != bool(found[1]) if found else None)
         is_ours = line.startswith(("#if", "#else", "#endif")) and kept[-1] is not None
         if is_ours and line.startswith("#else"):
             kept[-1] = not kept[-1]

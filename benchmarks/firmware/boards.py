@@ -264,7 +264,9 @@ class Bridge:
                 board.receipt(receipt)
 
 
-def play(board: Board, readings: Any, bridge: Bridge, most_bytes: int = 4096) -> None:
+def play(
+    board: Board, readings: Any, bridge: Bridge, most_bytes: int = 4096, polls_every: int = 1
+) -> None:
     """Give a board that has begun a block of `Readings`, and deliver all its frames."""
     times_ms = (readings.times_ns // 10**6).tolist()
     board.now_ms = times_ms[0]
@@ -273,6 +275,7 @@ def play(board: Board, readings: Any, bridge: Bridge, most_bytes: int = 4096) ->
         board.read(readings.values[:, row])
         for channel in [] if readings.gone is None else np.flatnonzero(readings.gone[:, row]):
             board.unavailable(channel)
-        bridge.serve(board, board.now_ms / 1000, most_bytes)
+        if row % polls_every == 0:
+            bridge.serve(board, board.now_ms / 1000, most_bytes)
     board.flush()
     bridge.serve(board, board.now_ms / 1000, most_bytes)

@@ -1,36 +1,36 @@
-/* The state of a device, which is private to the library. Include thinwire.h instead. */
+/* The state of a device, which is private to the library. Include thinwire.h instead.
+ * Small fields come first, where a Cortex-M0 reaches them in one instruction. */
 
 typedef struct {
-  int64_t unix_ms; /* At board_ms. */
-  int64_t doubted_ms; /* A step that one receipt has asked for, and a second must confirm. */
-  uint32_t board_ms;
   bool is_known, is_given, has_doubt;
+  uint32_t board_ms;
+  int64_t unix_ms;    /* At board_ms. */
+  int64_t doubted_ms; /* A step that one receipt has asked for, and a second must confirm. */
 } tw_clock;
 
 /* What each channel read in one tick. */
 typedef struct {
+  bool is_heard;
+  bool gone[TW_CHANNELS];
+#if USES_JITTER
+  tw_offset first[TW_CHANNELS], last[TW_CHANNELS]; /* How far into the tick the readings came. */
+#endif
   tw_sample values[TW_CHANNELS];
 #if USES_COMBINE_MEAN
   uint32_t counts[TW_CHANNELS];
 #endif
-#if USES_JITTER
-  tw_offset first[TW_CHANNELS], last[TW_CHANNELS]; /* How far into the tick the readings came. */
-#endif
-  bool gone[TW_CHANNELS];
-  bool is_heard;
 } tw_row;
 
 typedef struct {
-  int64_t open_from; /* When the open tick began. */
+  uint16_t open_row;
+  uint16_t pending;  /* Closed ticks that wait for later ones. */
+  uint32_t idle;     /* Ticks since the last reading or value. */
+  int64_t open_from; /* When the open tick began, or 0 until there is a reading. */
   tw_row rows[TW_ROWS]; /* A ring: the open tick, and those before it that filters look at. */
 #if USES_HOLD
   tw_sample held[TW_CHANNELS];
   uint32_t hold_left[TW_CHANNELS];
 #endif
-  uint32_t idle; /* Ticks since the last reading or value. */
-  uint16_t open_row;
-  uint16_t pending; /* Closed ticks that wait for later ones. */
-  bool has_begun;
 } tw_ticks;
 
 typedef struct {
@@ -64,6 +64,7 @@ typedef struct {
   tw_slot latest;
 #endif
 #if USES_TRIGGER
+  tw_strain strain;
   tw_code sent[TW_WIDTH];
   uint8_t marks[TW_FEATURES];
 #endif
@@ -73,6 +74,9 @@ typedef struct {
 typedef uint32_t tw_position;
 
 typedef struct {
+  bool is_foreign; /* What is being read was written by another model. */
+  uint8_t head_bytes;
+  uint16_t slot_bytes;
   tw_storage storage;
   tw_position first; /* All before this is confirmed or lost. */
   tw_position ready; /* All before this is in whole frames. */
@@ -80,8 +84,6 @@ typedef struct {
   tw_position end;
   uint32_t end_index, serial; /* Where `end` is in the ring, and the newest page's number. */
   uint32_t page_slots;
-  uint16_t slot_bytes, head_bytes;
-  bool is_foreign;
 } tw_outbox;
 
 #if USES_LORAWAN
@@ -99,25 +101,25 @@ typedef struct {
 #else
 /* The frames that are on their way, oldest first. They follow one another in the outbox. */
 typedef struct {
-  int64_t run_stop; /* Of the run's latest frame. */
+  uint8_t count, place, stalls;
+  bool is_open, takes_runs, is_awaiting, has_asked, must_ask, is_finishing;
+  uint16_t run_ticks; /* Of the run's latest frame, which ended at `run_stop`. */
   tw_position first, next;
   uint32_t awaited_ms, sent_ms;
   uint32_t confirmed, extended, plain; /* A bit for each frame. */
-  uint16_t run_ticks;
+  int64_t run_stop;
   uint16_t slots[TW_WINDOW];
   uint8_t identities[TW_WINDOW][6];
-  uint8_t count, place, stalls;
-  bool is_open, takes_runs, is_awaiting, has_asked, must_ask, is_finishing;
 } tw_link;
 #endif
 
 typedef struct {
+  int8_t status; /* What the present call will return. */
+  tw_outbox outbox;
   tw_clock clock;
-  tw_ticks ticks;
-  tw_features features;
+  tw_counts counts;
   tw_framer framer;
   tw_link link;
-  tw_outbox outbox;
-  tw_counts counts;
-  int8_t status; /* What the present call will return. */
+  tw_features features;
+  tw_ticks ticks;
 } tw_device;

@@ -26,7 +26,7 @@ static void carry(tw_coder *coder) {
   }
 }
 
-static void narrow(tw_coder *coder, uint32_t unit, uint32_t bottom, uint32_t size) {
+TW_INLINE void narrow(tw_coder *coder, uint32_t unit, uint32_t bottom, uint32_t size) {
   uint32_t rise = unit * bottom, low = coder->low + rise, span = unit * size;
   if (low < rise) carry(coder);
   for (; !(span >> 24) && span; low <<= 8, span <<= 8) append(coder, (uint8_t)(low >> 24));
@@ -41,16 +41,16 @@ void tw_put_slots(tw_coder *coder, uint32_t bottom, uint32_t size) {
 }
 
 #endif
-/* Puts one of some choices that are all as likely. */
+/* Puts one of some choices that are all as likely. No choices stands for 2^32. */
 void tw_put_uniform(tw_coder *coder, uint32_t value, uint32_t choices) {
-  while (choices > 1) {
+  while (choices != 1) {
     int bits = 0;
     while ((choices - 1) >> bits >= 4096) bits++;
     uint32_t digit = value >> bits, digits = ((choices - 1) >> bits) + 1;
     narrow(coder, (coder->span - digits) / digits + 1, digit, 1);
     value -= digit << bits;
     choices -= digit << bits;
-    if (choices >> bits) choices = (uint32_t)1 << bits;
+    if ((choices - 1) >> bits) choices = (uint32_t)1 << bits;
   }
 }
 

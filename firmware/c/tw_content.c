@@ -139,53 +139,57 @@ TW_APART static uint8_t put_gaps(tw_device *device, const tw_span *span, tw_writ
   return flags;
 }
 
-/* Writes the content in one way, which is given as its TW_FLAG_MIXED and TW_FLAG_REPEAT. */
-static uint8_t put_way(tw_device *device, const tw_span *span, uint8_t way, tw_writer *out,
-                       size_t *gap_bytes) {
-  tw_reader reader;
-  unsigned repeats = way & TW_FLAG_REPEAT ? span->repeats : 0;
+/* Writes what comes before the body, and returns its flags. */
+static uint8_t put_opening(tw_device *device, const tw_span *span, unsigned repeats,
+                           tw_writer *out) {
   if (repeats) tw_put_varint(out, repeats);
-  *gap_bytes = out->size;
-  way |= put_gaps(device, span, out);
-  *gap_bytes = out->size - *gap_bytes;
-  for (read_from(&reader, device, span); repeats--;) tw_next_tick(&reader);
-  if (out->size <= out->room) tw_put_body(&reader, way & TW_FLAG_MIXED, out);
-  return way;
+  if (!(span->kind & TW_PRESENT)) tw_put(out, ABSENT);
+  return (repeats ? TW_FLAG_REPEAT : 0) | (span->kind & TW_PRESENT ? 0 : TW_FLAG_EVIDENCE) |
+         (span->kind & TW_HOLDS ? TW_FLAG_HOLDS : 0) | put_gaps(device, span, out);
+}
+
+TW_INLINE void put_body(tw_device *device, const tw_span *span, uint8_t flags, tw_writer *out) {
+  tw_reader reader;
+  read_from(&reader, device, span);
+  for (unsigned left = flags & TW_FLAG_REPEAT ? span->repeats : 0; left; left--) {
+    tw_next_tick(&reader);
+  }
+  if (out->size <= out->room) tw_put_body(&reader, flags & TW_FLAG_MIXED, out);
 }
 
 /* Writes the shortest content, from the repeats to the body, and returns the frame's flags. */
 uint8_t tw_put_content(tw_device *device, const tw_span *span, tw_writer *out) {
-  uint8_t holds = span->kind & TW_HOLDS ? TW_FLAG_HOLDS : 0;
-  size_t gap_bytes = 0;
-  if (!(span->kind & TW_PRESENT)) {
-    tw_put(out, ABSENT);
-    return holds | TW_FLAG_EVIDENCE | put_gaps(device, span, out);
-  }
+  if (!(span->kind & TW_PRESENT)) return put_opening(device, span, 0, out);
 #if USES_CODING_MODEL
-  /* The ways are tried in turn, but not one in mixed radix that is sure to be no shorter. */
-  size_t begin = out->size, least = out->room + 1;
-  uint8_t best = 0, written = 0;
-  for (int turn = 0; turn < 4; turn++) {
-    uint8_t way = (turn & 1 ? TW_FLAG_REPEAT : 0) | (turn & 2 ? TW_FLAG_MIXED : 0);
-    unsigned repeats = turn & 1 ? span->repeats : 0;
-    if (turn & 1 && !repeats) continue;
-    if (turn & 2 && least <= out->room) {
-      uint64_t body = ((uint64_t)(span->carried - repeats) * TW_MIXED_SIZE + 65535) >> 16;
-      if (begin + (repeats > 0) + (repeats > 127) + gap_bytes + body >= least) continue;
+  /* Each way is tried, but not one in mixed radix that is sure to be no shorter. A last turn writes
+   * the best again, unless it was the latest. */
+  enum { MODEL_REPEATED, MODEL, MIXED, MIXED_REPEATED, AGAIN };
+  size_t begin = out->size, least = out->room + 1, gap_bytes = 0;
+  uint8_t flags = 0, best = MODEL, latest = MODEL;
+  for (uint8_t turn = 0; turn < AGAIN + (best != latest); turn++) {
+    uint8_t way = turn == AGAIN ? best : turn;
+    bool is_repeated = way == MODEL_REPEATED || way == MIXED_REPEATED;
+    unsigned repeats = is_repeated ? span->repeats : 0, counted = (repeats > 0) + (repeats > 127);
+    uint32_t sent = span->carried - repeats;
+    uint32_t mixed = sent * TW_MIXED_BYTES + ((sent * TW_MIXED_FRACTION + 0xFFFF) >> 16);
+    if (is_repeated && !repeats) continue;
+    if (way >= MIXED && turn < AGAIN && least <= out->room &&
+        begin + counted + gap_bytes + mixed >= least) {
+      continue;
     }
     out->size = begin;
-    written = put_way(device, span, way, out, &gap_bytes);
-    if (out->size < least) least = out->size, best = written;
+    flags = put_opening(device, span, repeats, out) | (way >= MIXED ? TW_FLAG_MIXED : 0);
+    gap_bytes = out->size - begin - counted;
+    put_body(device, span, flags, out);
+    if (out->size < least + (way == MODEL)) least = out->size, best = way;
+    latest = way;
   }
-  if (least > out->room || written == best) return holds | written;
-  out->size = begin;
-  return holds | put_way(device, span, best, out, &gap_bytes);
 #else
-  uint8_t repeat = span->repeats ? TW_FLAG_REPEAT : 0;
+  uint8_t flags = put_opening(device, span, span->repeats, out);
 #if USES_CODES
-  return holds | put_way(device, span, repeat | TW_FLAG_MIXED, out, &gap_bytes);
-#else
-  return holds | put_way(device, span, repeat, out, &gap_bytes);
+  flags |= TW_FLAG_MIXED;
 #endif
+  put_body(device, span, flags, out);
 #endif
+  return flags;
 }

@@ -20,6 +20,19 @@ int tw_leave(tw_device *device) {
   return status;
 }
 
+/* Returns the multiple of a unit at or below a number that is not negative. This is needed only
+ * after a gap, and is a tenth of the size of a compiler's 64-bit division. */
+int64_t tw_round_down(int64_t number, int64_t unit, int64_t *quotient) {
+  uint64_t bits = (uint64_t)number, rest = 0;
+  for (int turn = 0; turn < 64; turn++) {
+    rest = 2 * rest + (bits >> 63);
+    bits *= 2;
+    if (rest >= (uint64_t)unit) rest -= (uint64_t)unit, bits++;
+  }
+  if (quotient) *quotient = (int64_t)bits;
+  return number - (int64_t)rest;
+}
+
 static void step_clock(tw_device *device, int64_t step_ms) {
   if (!is_within(step_ms, TW_JUMP_MS)) tw_ticks_jump(device);
   device->clock.unix_ms += step_ms;
@@ -32,7 +45,8 @@ static void step_clock(tw_device *device, int64_t step_ms) {
  * no checksum either, so a large step is taken only when two receipts agree on it. */
 void tw_hear_time(tw_device *device, uint32_t unix_s, uint32_t most_age_ms) {
   tw_clock *clock = &device->clock;
-  int64_t least = (int64_t)unix_s * SECOND_MS - clock->unix_ms;
+  int64_t unix_ms = (int64_t)((unix_s >> 16) * SECOND_MS) << 16; /* With no 64-bit product. */
+  int64_t least = unix_ms + (unix_s & 0xFFFF) * SECOND_MS - clock->unix_ms;
   int64_t most = least + SECOND_MS + most_age_ms;
   int64_t step = least > 0 ? least : most < 0 ? most : 0;
   if (clock->is_given || !unix_s) return;
@@ -67,7 +81,9 @@ int tw_set_time(tw_device *device, uint32_t now_ms, int64_t unix_ms) {
 static int take(tw_device *device, uint32_t now_ms, const float *values, int first, int count) {
   if (first < 0 || first >= TW_CHANNELS || tw_enter(device, now_ms)) return TW_BAD_ARGUMENT;
   if (device->clock.is_known) {
-    tw_ticks_take(device, device->clock.unix_ms * TW_UNITS, values, first, count);
+    if (!device->ticks.open_from) tw_ticks_begin(device, device->clock.unix_ms * TW_UNITS);
+    tw_ticks_advance(device, device->clock.unix_ms * TW_UNITS);
+    tw_ticks_take(device, values, first, count);
   } else {
     device->counts.readings_set_aside++;
     device->status = TW_NO_TIME;

@@ -1,9 +1,11 @@
 /* Final values of channels in, the model's features out. */
 #include "tw_private.h"
 
-/* The channels that the model uses. A place in this list is a column. */
-$used
+#if USES_SELECTION
+/* `used` lists the channels that the model uses. A place in that list is a column. */
+$data
 
+#endif
 static bool has_value(const tw_sample *values) {
   for (int channel = 0; channel < TW_CHANNELS; channel++) {
     if (!TW_MISSING(values[channel])) return true;
@@ -36,8 +38,8 @@ $specs
 
 void tw_features_begin(tw_device *device, int64_t step) {
   tw_features *state = &device->features;
-  state->tick = (int64_t)((uint64_t)(step - TW_HOP_OFFSET + TW_HOP - 1) / TW_HOP);
-  state->steps_left = (uint32_t)(state->tick * TW_HOP + TW_HOP_OFFSET - step);
+  int64_t end = tw_round_down(step - TW_HOP_OFFSET + TW_HOP - 1, TW_HOP, &state->tick);
+  state->steps_left = (uint32_t)(end + TW_HOP_OFFSET - step);
   state->had_row = state->had_value = false;
   for (unsigned column = 0; column < TW_USED; column++) {
     for (uint32_t row = 0; row < TW_REACH; row++) state->history[row][column] = NAN;
@@ -119,21 +121,25 @@ void tw_features_push(tw_device *device, const tw_sample *values, bool has_row) 
   state->had_row = state->had_value = false;
 }
 #else
-/* The column of each feature. */
-$columns
-
 void tw_features_begin(tw_device *device, int64_t step) { device->features.tick = step; }
 
 void tw_features_push(tw_device *device, const tw_sample *values, bool has_row) {
   if (has_row) {
-    tw_real features[TW_FEATURES];
     tw_slot slot;
     memset(&slot, 0, sizeof slot);
     if (has_value(values)) slot.kind = TW_PRESENT;
+#if USES_SELECTION
+    tw_real features[TW_FEATURES];
     for (unsigned index = 0; index < TW_FEATURES; index++) {
       features[index] = values[used[columns[index]]];
       if (TW_MISSING(features[index])) lack(&slot, columns[index]);
     }
+#else
+    const tw_real *features = values;
+    for (unsigned column = 0; column < TW_USED; column++) {
+      if (TW_MISSING(values[column])) lack(&slot, column);
+    }
+#endif
     tw_framer_push(device, device->features.tick, features, &slot);
   }
   tw_framer_settle(device, ++device->features.tick);

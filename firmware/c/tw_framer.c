@@ -3,7 +3,7 @@
 
 /* Returns the first multiple of `size` above a tick. */
 static int64_t next_multiple(int64_t tick, uint32_t size) {
-  return tick - (int64_t)((uint64_t)tick % size) + size;
+  return tw_round_down(tick, size, NULL) + size;
 }
 
 /* Whether the cloud has yet to hear how the latest tick ends. */
@@ -46,8 +46,8 @@ void tw_framer_settle(tw_device *device, int64_t tick) {
 static bool is_news(tw_framer *framer, int64_t tick, const tw_real *features, const tw_slot *slot) {
   bool has_changed = memcmp(slot->codes, framer->latest.codes, sizeof slot->codes) != 0;
 #if USES_TRIGGER
-  has_changed = tw_is_alarming(framer, features, has_changed) ||
-                tw_has_moved(slot->codes, framer->sent);
+  has_changed = tw_is_alarming(framer, features, has_changed);
+  has_changed |= tw_has_moved(framer, slot->codes);
 #else
   (void)features;
 #endif
@@ -95,6 +95,7 @@ void tw_framer_push(tw_device *device, int64_t tick, const tw_real *features, tw
     framer->is_assumed = true;
 #if USES_TRIGGER
     memcpy(framer->sent, slot->codes, sizeof slot->codes);
+    framer->strain = 0;
 #endif
   }
 #else

@@ -18,7 +18,7 @@ uint32_t tw_crc32(const uint8_t *bytes, size_t size, uint32_t seed) {
 
 #define ROTATED(word, bits) ((word) >> (bits) | (word) << (32 - (bits)))
 
-static void compress(uint32_t *hash, uint32_t *words) {
+TW_APART static void compress(uint32_t *hash, uint32_t *words) {
   uint32_t a = hash[0], b = hash[1], c = hash[2], d = hash[3];
   uint32_t e = hash[4], f = hash[5], g = hash[6], h = hash[7];
   for (unsigned turn = 0; turn < 64; turn++) {

@@ -15,6 +15,11 @@ enum { TAKES_RUNS = 1, OUT_OF_STEP = 2, CALL = 4 }; /* The flags of a receipt. *
 
 static uint32_t bit(unsigned frame) { return (uint32_t)1 << frame; }
 
+/* As memmove to a lower address, in a tenth of the room. */
+TW_APART static void move_down(void *to, const void *from, size_t size) {
+  for (size_t at = 0; at < size; at++) ((uint8_t *)to)[at] = ((const volatile uint8_t *)from)[at];
+}
+
 static void start_over(tw_link *link) {
   link->count = link->place = 0;
   link->confirmed = link->extended = link->plain = 0;
@@ -27,7 +32,7 @@ static void await(tw_link *link, uint32_t now_ms) {
 }
 
 /* Writes a span's frame but for its checksum, and returns whether that fits. */
-static bool put_frame(tw_device *device, const tw_span *span, tw_writer *out) {
+TW_INLINE bool put_frame(tw_device *device, const tw_span *span, tw_writer *out) {
   out->size = 0;
   tw_put(out, 0);
   tw_put_varint(out, (uint64_t)span->start * 2);
@@ -39,16 +44,12 @@ static bool put_frame(tw_device *device, const tw_span *span, tw_writer *out) {
 
 /* Writes a span's frame, or else that of as many of its first ticks as fit. */
 static bool put_fitting(tw_device *device, tw_span *span, tw_writer *out) {
-  uint16_t fits = 0, fails = span->carried;
-  if (put_frame(device, span, out)) return true;
-  for (;;) {
-    uint16_t ticks = (uint16_t)((fits + fails) / 2);
-    if (!ticks) return false;
-    bool is_fit = tw_span_at(device, span->first, ticks, span) && put_frame(device, span, out);
-    if (is_fit && ticks + 1 == fails) return true;
-    if (is_fit) fits = ticks;
-    else if (ticks == fits) return false;
-    else fails = ticks;
+  for (unsigned fits = 0, fails = span->carried + 1u, ticks = span->carried;;) {
+    if (!put_frame(device, span, out)) fails = ticks;
+    else if ((fits = ticks) + 1 == fails) return true;
+    ticks = (fits + fails) / 2;
+    if (fits == fails || !ticks) return false;
+    if (!tw_span_at(device, span->first, (uint16_t)ticks, span)) return false;
   }
 }
 
@@ -67,7 +68,7 @@ TW_APART static size_t shorten(tw_link *link, const tw_span *span, uint8_t *mess
   if (link->place && gap >= 0 && out.size <= rest) {
     message[0] = (uint8_t)(frame[0] - VERSION + SHORT);
     if (out.size) message[1] |= CHANGED;
-    memmove(frame + out.size, frame + rest, size - rest);
+    move_down(frame + out.size, frame + rest, size - rest);
     memcpy(frame, changes, out.size);
     size -= rest - out.size;
   }
@@ -82,7 +83,7 @@ static void release(tw_device *device, tw_position stop) {
   tw_outbox_release(device, stop);
 }
 
-static int send_next(tw_device *device, uint8_t *message, size_t most_bytes) {
+TW_APART static int send_next(tw_device *device, uint8_t *message, size_t most_bytes) {
   tw_link *link = &device->link;
   tw_span span;
   bool is_found = tw_span_at(device, link->next, UINT16_MAX, &span);
@@ -205,8 +206,8 @@ static void land(tw_device *device, uint32_t now_ms) {
     stop += link->slots[landed++];
   }
   link->count = (uint8_t)(link->count - landed);
-  memmove(link->slots, link->slots + landed, link->count * sizeof *link->slots);
-  memmove(link->identities, link->identities + landed, link->count * sizeof *link->identities);
+  move_down(link->slots, link->slots + landed, link->count * sizeof *link->slots);
+  move_down(link->identities, link->identities + landed, link->count * sizeof *link->identities);
   device->counts.frames_confirmed += landed;
   release(device, stop);
   link->is_open = true;

@@ -19,13 +19,14 @@ static uint32_t head_check(const page_head *head) {
   return tw_crc32((const uint8_t *)head, offsetof(page_head, check), format_1);
 }
 
-/* FNV-1a, which takes a quarter of the time of a CRC with no large table. */
+/* This takes a third of the time of a CRC that has no large table. */
 static uint16_t slot_check(const tw_slot *slot) {
+  const uint32_t odd = 0x9E3779B1;
   const uint8_t *byte = &slot->kind, *end = (const uint8_t *)(slot + 1);
-  uint32_t hash = ((TW_SEED ^ slot->low) * 16777619 ^ slot->high) * 16777619;
-  do hash = (hash ^ *byte) * 16777619;
+  uint32_t hash = ((TW_SEED ^ slot->low) * odd ^ slot->high) * odd;
+  do hash = (hash ^ *byte) * odd;
   while (++byte != end);
-  return (uint16_t)(hash ^ hash >> 16);
+  return (uint16_t)(hash >> 16);
 }
 
 static uint32_t capacity(const tw_outbox *box) { return box->page_slots * box->storage.pages; }
@@ -41,7 +42,7 @@ static bool worked(tw_device *device, int error) {
   return !error;
 }
 
-static bool fetch(tw_device *device, uint32_t address, void *bytes, size_t size) {
+TW_INLINE bool fetch(tw_device *device, uint32_t address, void *bytes, size_t size) {
   const tw_storage *storage = &device->outbox.storage;
   return worked(device, storage->read(storage->context, address, bytes, size));
 }
@@ -50,9 +51,8 @@ TW_APART static bool store(tw_device *device, uint32_t address, const void *byte
                            size_t padded_size) {
   const tw_storage *storage = &device->outbox.storage;
   uint64_t padded[ROUND_UP(sizeof(tw_slot), MOST_WRITE_BYTES) / 8];
-  memset(padded, 0, padded_size);
-  memcpy(padded, bytes, size);
-  return worked(device, storage->write(storage->context, address, padded, padded_size));
+  if (padded_size > size) bytes = memcpy(memset(padded, 0, padded_size), bytes, size);
+  return worked(device, storage->write(storage->context, address, bytes, padded_size));
 }
 
 /* Reads a slot, and returns whether it is sound. Of another model's, only the start is read. */
@@ -105,11 +105,6 @@ TW_APART static bool begin_page(tw_device *device) {
   tw_outbox *box = &device->outbox;
   const tw_storage *storage = &box->storage;
   uint32_t address = address_of(box, box->end_index) - box->head_bytes;
-  if (is_full(box)) {
-    tw_position kept = box->end - (capacity(box) - box->page_slots);
-    lose(device, count_ticks(device, kept, UINT32_MAX));
-    move_first(box, kept);
-  }
   page_head head = {box->serial + 1, TW_SEED, box->slot_bytes, 0};
   head.check = head_check(&head);
   if (!worked(device, storage->erase(storage->context, address, storage->page_bytes)) ||
@@ -122,6 +117,11 @@ TW_APART static bool begin_page(tw_device *device) {
 
 void tw_outbox_append(tw_device *device, tw_slot *slot) {
   tw_outbox *box = &device->outbox;
+  if (is_full(box)) {
+    tw_position kept = box->end - (capacity(box) - box->page_slots);
+    lose(device, count_ticks(device, kept, UINT32_MAX));
+    move_first(box, kept);
+  }
   if (box->end_index % box->page_slots || begin_page(device)) {
     /* If this fails, the slot is counted as damaged once the link has passed it. */
     slot->check = slot_check(slot);
@@ -219,7 +219,7 @@ void tw_outbox_open(tw_device *device, const tw_storage *storage) {
   if (!unit || MOST_WRITE_BYTES % unit || storage->page_bytes % unit || storage->pages < 2) return;
   uint32_t slot_bytes = ROUND_UP(sizeof(tw_slot), unit);
   box->storage = *storage;
-  box->head_bytes = (uint16_t)ROUND_UP(sizeof(page_head), unit);
+  box->head_bytes = (uint8_t)ROUND_UP(sizeof(page_head), unit);
   if (storage->page_bytes < box->head_bytes + slot_bytes) return;
   uint32_t page_slots = (storage->page_bytes - box->head_bytes) / slot_bytes;
   if (page_slots * (storage->pages - 1u) < TW_LEAST_SLOTS) return;

@@ -25,7 +25,7 @@ static int16_t on_grid(float value, unsigned layer) {
 }
 
 static tw_code sent(float output) {
-#if USES_CODES
+#if USES_OUTPUT_CODES
   size_t low = 0, high = sizeof edges / sizeof *edges;
   while (low < high) {
     size_t middle = (low + high) / 2;

@@ -32,20 +32,23 @@
 #define TW_ROM const
 #endif
 
-/* Keeps a large stack frame apart from its caller's, so that it does not add to other calls. */
+/* TW_APART keeps a large stack frame out of its caller's, where it would add to every other call.
+ * TW_INLINE is for what is shorter than a call, which a compiler that saves space may not see. */
 #ifdef __GNUC__
 #define TW_APART __attribute__((noinline))
+#define TW_INLINE static inline __attribute__((always_inline))
 #else
 #define TW_APART
+#define TW_INLINE static inline
 #endif
 
 /* Numbers are tested and compared as integers, which is far quicker without an FPU. */
-static inline uint32_t tw_bits(float value) {
+TW_INLINE uint32_t tw_bits(float value) {
   union { float value; uint32_t bits; } both = {value};
   return both.bits;
 }
 
-static inline bool tw_is_nan(float value) { return tw_bits(value) << 1 > 0xFF000000; }
+TW_INLINE bool tw_is_nan(float value) { return tw_bits(value) << 1 > 0xFF000000; }
 
 /* Returns an integer that sorts as the value does. */
 static inline tw_key tw_key_of(tw_real value) {
@@ -62,13 +65,15 @@ static inline tw_key tw_key_of(tw_real value) {
 /* tw_device.c */
 int tw_enter(tw_device *device, uint32_t now_ms);
 int tw_leave(tw_device *device);
+int64_t tw_round_down(int64_t number, int64_t unit, int64_t *quotient);
 #if USES_MQTT
 void tw_hear_time(tw_device *device, uint32_t unix_s, uint32_t most_age_ms);
 #endif
 
 /* tw_ticks.c. Times are in units of which a millisecond has TW_UNITS. */
+void tw_ticks_begin(tw_device *device, int64_t time);
 void tw_ticks_advance(tw_device *device, int64_t time);
-void tw_ticks_take(tw_device *device, int64_t time, const float *values, int first, int count);
+void tw_ticks_take(tw_device *device, const float *values, int first, int count);
 void tw_ticks_flush(tw_device *device);
 void tw_ticks_jump(tw_device *device);
 
@@ -119,7 +124,7 @@ float tw_scaled_input(const tw_real *features, unsigned input);
 #if USES_TRIGGER
 /* tw_trigger.c */
 bool tw_is_alarming(tw_framer *framer, const tw_real *features, bool has_changed);
-bool tw_has_moved(const tw_code *codes, const tw_code *sent);
+bool tw_has_moved(tw_framer *framer, const tw_code *codes);
 
 #endif
 /* tw_framer.c. `slot` comes with `lacking`, and with TW_PRESENT in `kind` if the device is. */
@@ -195,7 +200,7 @@ typedef struct {
 
 void tw_put_slots(tw_coder *coder, uint32_t bottom, uint32_t size);
 void tw_put_uniform(tw_coder *coder, uint32_t value, uint32_t choices);
-extern TW_ROM tw_alphabet tw_alphabets[TW_WIDTH];
+extern TW_ROM tw_alphabet tw_alphabets[TW_WIDTH]; /* Here too, 2^32 is 0. */
 
 #endif
 #if USES_CODING_MODEL

@@ -16,9 +16,13 @@ static void put_opening(tw_coder *coder, const tw_code *codes) {
   for (unsigned column = 0; column < TW_WIDTH; column++) {
     uint32_t code = codes[column], shift = shifts[column], context = NEIGHBOURS - 1;
     uint32_t floor = code >> shift << shift, choices = tw_alphabets[column] - floor;
-    if (column) context = context * codes[column - 1] / tw_alphabets[column - 1];
+    if (column) {
+      uint64_t alphabet = (uint64_t)((uint32_t)tw_alphabets[column - 1] - 1) + 1;
+      uint64_t sixteenths = (uint64_t)codes[column - 1] << 4;
+      for (context = 0; sixteenths >= alphabet; sixteenths -= alphabet) context++;
+    }
     put_token(coder, origins[column] + context, code >> shift);
-    tw_put_uniform(coder, code - floor, choices >> shift ? (uint32_t)1 << shift : choices);
+    tw_put_uniform(coder, code - floor, (choices - 1) >> shift ? (uint32_t)1 << shift : choices);
   }
 }
 
@@ -33,18 +37,18 @@ void tw_put_ticks(tw_coder *coder, tw_reader *ticks) {
   while (memcpy(last, codes, sizeof last), tw_next_tick(ticks)) {
     uint32_t paces = 0;
     for (unsigned column = 0; column < TW_WIDTH; column++) {
-      int32_t alphabet = (int32_t)tw_alphabets[column];
-      int32_t step = (int32_t)codes[column] - (int32_t)last[column];
-      if (2 * step > alphabet) step -= alphabet;
-      else if (2 * step <= -alphabet) step += alphabet;
-      uint32_t size = (uint32_t)(step < 0 ? -step : step), bits = 0;
+      /* A step takes the shorter way round the alphabet. */
+      uint32_t alphabet = tw_alphabets[column], up = (uint32_t)codes[column] - last[column];
+      if (codes[column] < last[column]) up += alphabet;
+      bool rises = up && up <= alphabet - up;
+      uint32_t size = rises || !up ? up : alphabet - up, bits = 0;
       while (size >> bits >= 16) bits++;
       uint32_t context = 32 * ((uint32_t)last[column] >> shifts[column]) + 4u * motions[column];
       put_token(coder, origins[column] + NEIGHBOURS + context + level,
-                2 * (8 * bits + (size >> bits)) - (step > 0));
+                2 * (8 * bits + (size >> bits)) - rises);
       if (bits) tw_put_uniform(coder, size & (((uint32_t)1 << bits) - 1), (uint32_t)1 << bits);
       unsigned pace = (size > 0) + (size >= medium[column]) + (size >= large[column]);
-      motions[column] = (uint8_t)(step > 0 ? STILL + pace : STILL - pace);
+      motions[column] = (uint8_t)(rises ? STILL + pace : STILL - pace);
       paces += pace;
     }
     activity = 3 * activity / 4 + 64 * paces / TW_WIDTH;

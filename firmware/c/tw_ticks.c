@@ -23,8 +23,14 @@ static tw_row *row_at(tw_ticks *ticks, unsigned age) {
 }
 
 static void clear(tw_row *row) {
-  memset(row, 0, sizeof *row);
-  for (int channel = 0; channel < TW_CHANNELS; channel++) row->values[channel] = NAN;
+  row->is_heard = false;
+  for (int channel = 0; channel < TW_CHANNELS; channel++) {
+    row->values[channel] = NAN;
+    row->gone[channel] = false;
+#if USES_COMBINE_MEAN
+    row->counts[channel] = 0;
+#endif
+  }
 }
 
 static tw_sample combined(tw_ticks *ticks, unsigned age, int channel) {
@@ -61,7 +67,7 @@ static tw_sample filtered(tw_ticks *ticks, unsigned age, int channel) {
 #if USES_FILLS
 /* Fills an empty cell if a rule allows it. Returns false if a later tick could still decide that.
  * Ticks are known from the age `known` up. */
-static bool fill(tw_ticks *ticks, unsigned age, unsigned known, int channel, tw_sample *value) {
+TW_APART static bool fill(tw_ticks *ticks, unsigned age, unsigned known, int channel, tw_sample *value) {
   unsigned longest = 1, before = age + 1, after = age;
 #if USES_CHANNEL_RULES
   if (rules[channel].hold || rules[channel].interpolate) longest = rules[channel].interpolate;
@@ -115,17 +121,23 @@ static void give(tw_device *device, unsigned newest, bool is_last) {
     tw_sample values[TW_CHANNELS];
     for (int channel = 0; channel < TW_CHANNELS; channel++) {
       tw_sample *value = &values[channel];
+#if USES_CHANNEL_RULES
       *value = filtered(ticks, age, channel);
+#else
+      *value = row->values[channel];
+#endif
 #if USES_FILLS
       if (TW_MISSING(*value) && !fill(ticks, age, known, channel, value) && !is_last) return;
 #endif
     }
     bool has_row = row->is_heard;
-    for (int channel = 0; channel < TW_CHANNELS; channel++) {
 #if USES_HOLD
+    for (int channel = 0; channel < TW_CHANNELS; channel++) {
       values[channel] = hold(ticks, channel, values[channel], row->gone[channel]);
+    }
 #endif
-      has_row = has_row || !TW_MISSING(values[channel]);
+    for (int channel = 0; !has_row && channel < TW_CHANNELS; channel++) {
+      has_row = !TW_MISSING(values[channel]);
     }
     ticks->idle = has_row ? 0 : ticks->idle + 1;
     tw_features_push(device, values, has_row);
@@ -141,14 +153,13 @@ static void close_tick(tw_device *device) {
   clear(row_at(ticks, 0));
 }
 
-TW_APART static void begin_at(tw_device *device, int64_t time) {
+void tw_ticks_begin(tw_device *device, int64_t time) {
   tw_ticks *ticks = &device->ticks;
-  int64_t step = (int64_t)((uint64_t)(time + TW_STEP / 2) / TW_STEP);
+  int64_t step;
   for (unsigned row = 0; row < TW_ROWS; row++) clear(&ticks->rows[row]);
-  ticks->open_from = step * TW_STEP - TW_STEP / 2;
+  ticks->open_from = tw_round_down(time + TW_STEP / 2, TW_STEP, &step) - TW_STEP / 2;
   ticks->pending = 0;
   ticks->idle = 0;
-  ticks->has_begun = true;
   tw_features_begin(device, step);
   tw_framer_settle(device, device->features.tick);
 }
@@ -156,9 +167,9 @@ TW_APART static void begin_at(tw_device *device, int64_t time) {
 /* Closes the ticks that have ended by a time. */
 void tw_ticks_advance(tw_device *device, int64_t time) {
   tw_ticks *ticks = &device->ticks;
-  while (ticks->has_begun && time - ticks->open_from >= TW_STEP) {
+  while (ticks->open_from && time - ticks->open_from >= TW_STEP) {
     /* Once nothing is remembered, the rest of a gap takes no time. */
-    if (ticks->idle > (uint32_t)TW_ROWS + TW_REACH + TW_HOP) begin_at(device, time);
+    if (ticks->idle > (uint32_t)TW_ROWS + TW_REACH + TW_HOP) tw_ticks_begin(device, time);
     else close_tick(device);
   }
 }
@@ -185,36 +196,37 @@ static void combine(tw_row *row, int channel, float value, tw_offset offset) {
 }
 
 /* Takes readings of `count` channels from `first` on. Without `values`, they are unavailable. */
-void tw_ticks_take(tw_device *device, int64_t time, const float *values, int first, int count) {
+void tw_ticks_take(tw_device *device, const float *values, int first, int count) {
   tw_ticks *ticks = &device->ticks;
-  if (!ticks->has_begun) begin_at(device, time);
-  tw_ticks_advance(device, time);
+  int64_t time = device->clock.unix_ms * TW_UNITS;
   tw_row *row = row_at(ticks, 0);
   bool is_late = time < ticks->open_from;
   tw_offset offset = is_late ? 0 : (tw_offset)(time - ticks->open_from);
   if (is_late) {
     device->counts.readings_set_aside++;
     device->status = TW_LATE;
+#if !USES_HOLD
+    return;
+#endif
   }
   for (int channel = first; channel < first + count; channel++) {
 #if USES_HOLD
     /* A held channel may not be read again for long, so a late value counts from the open tick. */
     if (is_late && (!rules[channel].hold || !TW_MISSING(row->values[channel]))) continue;
-#else
-    if (is_late) return;
+    row->is_heard = true;
 #endif
     if (!values) row->gone[channel] = true;
     else if (!tw_is_nan(values[channel - first])) {
       combine(row, channel, values[channel - first], offset);
     }
-    row->is_heard = true;
-    ticks->idle = 0;
   }
+  row->is_heard |= !is_late;
+  ticks->idle = 0;
 }
 
 /* Frames all up to the latest reading, as if none came after it. */
 void tw_ticks_flush(tw_device *device) {
-  if (!device->ticks.has_begun) return;
+  if (!device->ticks.open_from) return;
   if (row_at(&device->ticks, 0)->is_heard) close_tick(device);
   give(device, 1, true);
   tw_framer_flush(device);
@@ -223,7 +235,7 @@ void tw_ticks_flush(tw_device *device) {
 /* Flushes, and goes on at any other time with empty windows and the until-change values. */
 void tw_ticks_jump(tw_device *device) {
   tw_ticks_flush(device);
-  device->ticks.has_begun = false;
+  device->ticks.open_from = 0;
 #if USES_HOLD
   for (int channel = 0; channel < TW_CHANNELS; channel++) {
     if (device->ticks.hold_left[channel] != FOR_EVER) device->ticks.hold_left[channel] = 0;

@@ -21,29 +21,29 @@ bool tw_is_alarming(tw_framer *framer, const tw_real *features, bool has_changed
   return is_alarming;
 }
 
-#if USES_CODES
-bool tw_has_moved(const tw_code *codes, const tw_code *sent) {
-  uint32_t left = LIMIT;
-  for (unsigned column = 0; column < TW_WIDTH; column++) {
-    uint32_t one = positions[starts[column] + codes[column]];
-    uint32_t other = positions[starts[column] + sent[column]];
-    uint32_t distance = one > other ? one - other : other - one;
-    if (distance > left) return true;
-    left -= distance;
-  }
-  return false;
-}
-#else
+#if USES_SLOPES
 static double position(const tw_code *codes, unsigned column) {
   union { uint32_t bits; float value; } both = {codes[column]};
-  return both.value * slopes[column];
+  return both.value * slopes[column - CODED];
 }
 
-bool tw_has_moved(const tw_code *codes, const tw_code *sent) {
-  double distance = 0;
-  for (unsigned column = 0; column < TW_WIDTH; column++) {
-    distance += fabs(position(codes, column) - position(sent, column));
-  }
-  return distance > LIMIT;
-}
 #endif
+/* A small move that lasts is sent before long, since each tick adds its square to the strain. */
+bool tw_has_moved(tw_framer *framer, const tw_code *codes) {
+  tw_strain distance = 0;
+#if USES_POSITIONS
+  for (unsigned column = 0; column < CODED; column++) {
+    uint32_t one = positions[starts[column] + codes[column]];
+    uint32_t other = positions[starts[column] + framer->sent[column]];
+    uint32_t apart = one > other ? one - other : other - one;
+    if (apart > LIMIT || (distance += apart) > LIMIT) return true;
+  }
+#endif
+#if USES_SLOPES
+  for (unsigned column = CODED; column < TW_WIDTH; column++) {
+    distance += fabs(position(codes, column) - position(framer->sent, column));
+  }
+#endif
+  framer->strain += distance * distance;
+  return 3 * (distance * distance) + framer->strain > (tw_strain)4 * LIMIT * LIMIT;
+}

@@ -5,6 +5,7 @@ from functools import cache
 
 import numpy as np
 import pytest
+from sklearn.tree import DecisionTreeClassifier
 
 from benchmarks.firmware.boards import Board, Bridge, play
 from tests import sensors
@@ -13,10 +14,12 @@ from tests.conformance.families import FAMILIES
 from tests.factoring.neural import tiny
 from tests.factoring.neural.tiny import quick_compilation  # noqa: F401
 from tests.firmware.twins import TARGETS, assert_twins, built, rough, steady, with_part
-from thinwire import export, train
+from thinwire import export, split, train
 from thinwire.operators.frames.curves.learning import learn_curves
 from thinwire.operators.frames.header import MIXED_RADIX, REPEAT
 from thinwire.operators.models.intervals import IntervalEncoder
+from thinwire.operators.models.shared import SharedEncoder
+from thinwire.recordings.simulator import simulated_pipeline
 
 EXTREMES = [0.0, -0.0, np.inf, -np.inf, np.nan, 3.4e38, -3.4e38, 1e-45, -1e-45, 1e-36, 1e31]
 
@@ -60,12 +63,24 @@ def only_scaling():
     )
 
 
+def two_families():
+    """Trees and a linear model on one set of frames, in which the floats travel as their bits."""
+    rows = sensors.rows().with_columns(high=sensors.rows()["load"] > 13)
+    inputs = rows.select(sensors.channels()).to_pandas()
+    models = {"high": DecisionTreeClassifier(max_depth=4).fit(inputs, rows["high"])}
+    pipeline = simulated_pipeline(target=["high", "load"])
+    bundle = split(pipeline, models | {"load": sensors.model("linear")}, rows)
+    assert isinstance(bundle.parts["a"].encoder, SharedEncoder)
+    return bundle, "a", rows
+
+
 ON_CHANGE = {"send": "on_change", "max_delay": "120ms", "heartbeat": "1s"}
 EVERYWHERE = {
     "xgboost": lambda: family("xgboost_categories", "multiclass"),
     "curves": with_curves,
     "linear sums": lambda: family("ridge", "regression"),
     "int8 perceptron": lambda: perceptron(bits=8),
+    "two families": two_families,
     "trees within a tolerance": lambda: of_sensors(tolerance=0.4, **ON_CHANGE),
     "sums within a tolerance": lambda: of_sensors(kind="linear", tolerance=0.3, **ON_CHANGE),
     "on change below a gateway": lambda: (
