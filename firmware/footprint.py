@@ -10,9 +10,16 @@ from typing import NamedTuple
 from thinwire.firmware.frames import slot_bytes
 from thinwire.firmware.source import Source
 
-_BYTES_A_TOKEN = 0.86
-_ROUTINES = {"": 1200, "ARITHMETIC": 7000, "SINGLES": 2500, "ROOTS": 700}
-"""What the compiler's own routines take, always and for each kind of arithmetic."""
+_BYTES_A_TOKEN = 0.75
+_ROUTINES = {
+    "": 900,
+    "ARITHMETIC": 6400,
+    "SINGLES": 1500,
+    "FOLDS": 2000,
+    "ROOTS": 1400,
+    "RANKS": 500,
+}
+"""What the compiler's routines, and calls of them, add: always, and for each kind of arithmetic."""
 _NOT_CODE = re.compile(r"/\*.*?\*/|^#[^\n]*|\] = \{.*?\};", re.S | re.M)
 """Comments, directives and the contents of arrays."""
 
@@ -39,7 +46,7 @@ def _state(source: Source) -> int:
     cell = (
         size["sample"] + 1 + 4 * ("COMBINE_MEAN" in uses) + 2 * size["offset"] * ("JITTER" in uses)
     )
-    total = 240 + 8 * count.get("WINDOW", 0) + count["ROWS"] * (count["CHANNELS"] * cell + 8)
+    total = 200 + 8 * count.get("WINDOW", 0) + count["ROWS"] * (count["CHANNELS"] * cell + 4)
     optional = {
         "LORAWAN": count.get("RECEIPT_BYTES", 0),
         "HOLD": count["CHANNELS"] * (size["sample"] + 4),
@@ -57,5 +64,5 @@ def _stack(source: Source) -> int:
     folding = 400 + 88 * count["REACH"].bit_length() if "FOLDS" in uses else 200 * ("RANKS" in uses)
     encoding = source.scratch_bytes + 160 * ("ARITHMETIC" in uses)
     reading = 250 + count["CHANNELS"] * size["sample"] + count["FEATURES"] * size["real"] + slot
-    reading += max(folding, encoding, 150 + 2 * slot)
-    return max(reading, 480 + 2 * slot + 10 * count["WIDTH"] * ("CODING_MODEL" in uses))
+    reading += max(folding, encoding, 130 + slot)
+    return max(reading, 470, 365 + slot + 10 * count["WIDTH"] * ("CODING_MODEL" in uses))

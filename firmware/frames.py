@@ -30,6 +30,7 @@ _LONG_FRAME_BYTES = 128
 """Beside longer frames a receipt costs little, so half as many share it."""
 _MEMORY_PAGES, _PAGE_HEAD_BYTES, _SLOT_HEAD_BYTES = 8, 16, 9
 _LATEST_NS = 2**32 * SECOND_NS
+_USUAL_FRAME_BYTES, _LARGEST_FRAME_BYTES = 1024, 16_000
 _LONG_FORM_BYTES = 6
 _LONGEST_WAIT_MS = 2**28
 
@@ -62,7 +63,14 @@ def add_link(source: Source, node: Node, pipeline: Pipeline) -> None:
     """Add delivery to a bridge or gateway, by runs and receipts."""
     header = 1 + len(varints([2 * _LATEST_NS // pipeline.hop_ns])) + CHECKSUM_BYTES
     sizes = _frame_sizes(source, node, MOST_ADDED_BYTES + header)
+    if (least := sizes["LEAST_FRAME_BYTES"]) > _LARGEST_FRAME_BYTES:
+        raise UserError(
+            f"one tick may take {least:,} bytes, and a frame at most {_LARGEST_FRAME_BYTES:,}. "
+            "Make its partials smaller with `thinwire tune`."
+        )
     source.constants |= sizes | {
+        "FRAME_BYTES": min(sizes["FRAME_BYTES"], max(least, _USUAL_FRAME_BYTES)),
+        "MOST_FRAME_BYTES": _LARGEST_FRAME_BYTES,
         "WINDOW": _WINDOW // 2 if sizes["FRAME_BYTES"] > _LONG_FRAME_BYTES else _WINDOW,
         "PATIENCE_MS": _waiting_ms(2 * pipeline.receipts_ns + 2 * SECOND_NS),
         "OVERDUE_MS": _waiting_ms(2 * pipeline.quiet_ns + pipeline.receipts_ns),

@@ -11,7 +11,6 @@ enum { VERSION = 0x40, SHORT = 0xB0, WHOLE = 0xF0, ASK = 0xF1 }; /* First bytes.
 enum { CHANGED = 0x40, RUN_FRAMES = 64, RUN_BYTES = 2, CHECKSUM_BYTES = 4, ID_BYTES = 6 };
 enum { TAKES_RUNS = 1, OUT_OF_STEP = 2, CALL = 4 }; /* The flags of a receipt. */
 #define MOST_STALLS 3 /* Each doubles the time before the next try. */
-#define MOST_BYTES 32000u
 
 static uint32_t bit(unsigned frame) { return (uint32_t)1 << frame; }
 
@@ -145,7 +144,8 @@ int tw_frame(tw_device *device, uint32_t now_ms, uint8_t *message, size_t most_b
 
   int size = 0;
   if (link->count < (link->is_open ? TW_WINDOW : 1) && link->next != outbox->ready) {
-    size = send_next(device, message, most_bytes < MOST_BYTES ? most_bytes : MOST_BYTES);
+    if (most_bytes > TW_MOST_FRAME_BYTES) most_bytes = TW_MOST_FRAME_BYTES;
+    size = send_next(device, message, most_bytes);
   }
   if (size || device->status) return size ? size : tw_leave(device);
   if (!link->count) link->is_finishing = false;

@@ -189,6 +189,7 @@ double tw_statistic(const tw_window *window, int kind, double argument) {
   double n = window->count;
 #if USES_FOLDS
   double terms[TERMS];
+  (void)terms;
 #endif
   (void)argument;
   switch (kind) {

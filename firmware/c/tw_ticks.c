@@ -67,7 +67,8 @@ static tw_sample filtered(tw_ticks *ticks, unsigned age, int channel) {
 #if USES_FILLS
 /* Fills an empty cell if a rule allows it. Returns false if a later tick could still decide that.
  * Ticks are known from the age `known` up. */
-TW_APART static bool fill(tw_ticks *ticks, unsigned age, unsigned known, int channel, tw_sample *value) {
+TW_APART static bool fill(tw_ticks *ticks, unsigned age, unsigned known, int channel,
+                          tw_sample *value) {
   unsigned longest = 1, before = age + 1, after = age;
 #if USES_CHANNEL_RULES
   if (rules[channel].hold || rules[channel].interpolate) longest = rules[channel].interpolate;

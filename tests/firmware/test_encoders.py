@@ -7,14 +7,13 @@ import numpy as np
 import pytest
 from sklearn.tree import DecisionTreeClassifier
 
-from benchmarks.firmware.boards import Board, Bridge, play
 from tests import sensors
 from tests.conformance import datasets
 from tests.conformance.families import FAMILIES
 from tests.factoring.neural import tiny
 from tests.factoring.neural.tiny import quick_compilation  # noqa: F401
-from tests.firmware.twins import TARGETS, assert_twins, built, rough, steady, with_part
-from thinwire import export, split, train
+from tests.firmware.twins import TARGETS, assert_footprint, assert_twins, rough, steady, with_part
+from thinwire import split, train
 from thinwire.operators.frames.curves.learning import learn_curves
 from thinwire.operators.frames.header import MIXED_RADIX, REPEAT
 from thinwire.operators.models.intervals import IntervalEncoder
@@ -157,13 +156,4 @@ def test_frames_are_pythons_byte_for_byte(name, target, tmp_path):
 )
 def test_the_memory_that_export_prints_is_enough_and_not_far_off(name, tmp_path):
     bundle, node, values = case(name)
-    facts, firmware = export(bundle, node, tmp_path / node), built(bundle, node, tmp_path, "m0")
-    with Board(firmware, tmp_path) as board:
-        board.begin_in_memory(facts["least_outbox_bytes"])
-        play(board, rough(bundle.parts[node], values), Bridge())
-        assert board.counts()["ticks_lost"] == 0
-        state, stack = board.state_bytes(), board.stack_bytes()
-    code = firmware.flash_bytes() - facts["data_bytes"]
-    print(name, code, state, stack, facts)
-    assert code <= facts["code_bytes"] <= 1.25 * code
-    assert state + stack <= facts["ram_bytes"] <= 1.25 * (state + stack)
+    assert_footprint(bundle, node, rough(bundle.parts[node], values), tmp_path)

@@ -56,8 +56,9 @@ def test_the_arduino_example_builds_for_an_uno(tmp_path):
     export(bundle(), "a", library := tmp_path / "libraries/thinwire", tables=False)
     (tmp_path / "build").mkdir()
     command = (
-        "arduino-builder -hardware /usr/share/arduino/hardware -hardware /usr/share/arduino-builder "
-        "-tools /usr/bin -libraries libraries -fqbn arduino:avr:uno -warnings all "
+        "arduino-builder -hardware /usr/share/arduino/hardware "
+        "-hardware /usr/share/arduino-builder -tools /usr/bin -libraries libraries "
+        "-fqbn arduino:avr:uno -warnings all "
         "-prefs compiler.cpp.extra_flags=-DDECIMAL_DIG=9 -prefs compiler.c.extra_flags=-Werror"
     )
     places = ["-build-path", tmp_path / "build", library / "examples/Sensor/Sensor.ino"]

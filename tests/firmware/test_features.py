@@ -6,7 +6,18 @@ from functools import cache
 import numpy as np
 import pytest
 
-from tests.firmware.twins import TARGETS, built, c_frames, python_frames, rough, said
+from benchmarks.firmware import boards
+from tests.firmware.twins import (
+    TARGETS,
+    assert_footprint,
+    built,
+    c_frames,
+    python_frames,
+    rough,
+    said,
+    with_part,
+)
+from thinwire import export
 from thinwire.bundle.bundle import Bundle, Part
 from thinwire.bundle.pipeline import load_pipeline
 from thinwire.operators.features.channels import UNTIL_CHANGE, Channel
@@ -100,3 +111,22 @@ def test_features_gaps_and_lacking_channels_are_pythons(name, target, tmp_path):
     assert len(expected) > 150
     assert any(any(lacked) for _, _, lacked in expected.values())
     assert said(bundle, "a", made) == expected
+
+
+@pytest.mark.parametrize("name", ["filters and holds", "hopping windows"])
+def test_the_memory_that_export_prints_is_enough_and_not_far_off(name, tmp_path):
+    bundle, readings = case(name)
+    assert_footprint(bundle, "a", readings, tmp_path, tables=False)
+
+
+def test_each_statistic_and_each_channel_rule_compiles_alone_with_no_warning(tmp_path):
+    bundle, _ = case("lags of held floats")
+    trials = [([Channel("x")], statistics("x", 4, [kind])) for kind in [*EXACT, "sample", "diff"]]
+    trials += [([Channel("x")], statistics("x", 4, ["min"], per_window=True))]
+    trials += [([it], [Feature("f", it.name)]) for it in RULED]
+    for channels, features in trials:
+        changed = with_part(bundle, "a", channels=tuple(channels), features=tuple(features * 3))
+        export(changed, "a", tmp_path, tables=False)
+        part = "statistics" if (tmp_path / "src/tw_statistics.c").exists() else "ticks"
+        sources = [f"src/tw_{it}.c" for it in (part, "features")]
+        boards.run(["gcc", "-std=c99", "-S", *boards.WARNINGS, *sources], tmp_path)

@@ -104,3 +104,16 @@ def assert_twins(bundle, node, readings, folder, target):
     assert said(bundle, node, made) == said(bundle, node, expected)
     assert made == expected
     return made
+
+
+def assert_footprint(bundle, node, readings, folder, **options):
+    """The memory that `export` prints is enough on a Cortex-M0, and not far off."""
+    facts = export(bundle, node, folder / node, **options)
+    firmware = or_skip(boards.build, folder / node, "m0")
+    with Board(firmware, folder) as board:
+        assert board.begin_in_memory(facts["least_outbox_bytes"]) == 0
+        boards.play(board, readings, Bridge())
+        ram = board.state_bytes() + board.stack_bytes()
+    code = firmware.flash_bytes() - facts["data_bytes"]
+    assert code <= facts["code_bytes"] <= 1.2 * code, (code, facts["code_bytes"])
+    assert ram <= facts["ram_bytes"] <= 1.2 * ram, (ram, facts["ram_bytes"])
