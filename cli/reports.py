@@ -65,6 +65,8 @@ def _describe_one(report: dict[str, Any]) -> str:
             )
         rows = f"{checked['rows']:,} rows of the data"
         lines.append(f"Same predictions as the library on {rows} and {crafted}.")
+    if "threshold" in report:
+        lines.append(f"A score above {report['threshold']:.6g} is an outlier.")
     if whole := report.get("whole"):
         if tipped := whole["borderline_rows"]:
             lines.append(f"On {tipped:,} of them, rounding tips the answer to a neighbouring one.")

@@ -34,6 +34,7 @@ Every command that makes a bundle adds:
 
     checked      against the source library: `rows` of the data, `crafted_rows`, `thresholds` in
                  the model, `thresholds_checked` and the `largest_difference` of a raw score
+    threshold    for a detector, the score above which it finds an outlier
     whole        for a model that runs whole: `borderline_rows`, on which rounding tipped it, and
                  from the command line `teaching`, the command that trains a network to imitate it
     expected     with `expect`: `rows` and `features` compared, `rounding` (values that differ

@@ -157,6 +157,8 @@ def split_bound(table: FeatureTable, model: BoundModel, output: Output) -> Bundl
             compare(bundle, model, raw, allowance) for raw in (data, crafted)
         ),
     }
+    if output.detects:
+        bundle.cloud.report["threshold"] = output.boundary
     if isinstance(core, Whole):
         bundle.cloud.report["whole"] = {"borderline_rows": whole.borderline}
     return bundle

@@ -30,6 +30,10 @@ from thinwire.operators.models.output import Label
 _MOST_GUESSED_CLASSES = 20
 
 
+class _LibraryFailure(UserError):
+    pass
+
+
 class BoundModel:
     """A model as a function of raw (inputs, rows) values, defined for all that a device can see.
 
@@ -49,15 +53,7 @@ class BoundModel:
         self.strict: list[int] = []
         """The inputs for which the library takes nothing but the categories that it knows."""
         self._filled: list[int] = []
-        try:
-            self.scores(self.typical[:, None])
-        except UserError:
-            raise
-        except Exception as error:  # Each library has its own.
-            raise UserError(
-                f"the model's own library fails on a typical row ({complaint(error)}). "
-                "Check that it was trained on these features, with the version installed here."
-            ) from error
+        self.scores(self.typical[:, None])
         self._filled = self._refusing(dict.fromkeys(range(len(inputs)), np.nan))
         self.strict = self._refusing({i: self._stranger(i) for i in self._known})
         for i in self.strict if isinstance(estimator.core, Whole) else ():
@@ -75,7 +71,17 @@ class BoundModel:
         """Call one of the library's functions. With `narrow`, float32 data stays float32."""
         with warnings.catch_warnings(), np.errstate(all="ignore"):
             warnings.simplefilter("ignore")
-            return function(self.front.feed(self._values(raw, narrow)))
+            values = self._values(raw, narrow)
+            try:
+                return function(self.front.feed(values))
+            except UserError:
+                raise
+            except Exception as error:  # Each library has its own.
+                rows = "a typical row" if raw.shape[1] == 1 else "some rows"
+                raise _LibraryFailure(
+                    f"the model's own library fails on {rows} ({complaint(error)}). Check that it "
+                    "was trained on these features, with the version installed here."
+                ) from error
 
     def scores(self, raw: Floats) -> Floats:
         """Return the library's raw (outputs, rows) scores."""
@@ -186,7 +192,7 @@ class BoundModel:
         row[list(changes)] = list(changes.values())
         try:
             return bool(np.isfinite(self.scores(row[:, None])).all())
-        except (ValueError, TypeError):
+        except _LibraryFailure:
             return False
 
     def _refusing(self, changes: Mapping[int, float]) -> list[int]:

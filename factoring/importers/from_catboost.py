@@ -90,6 +90,7 @@ def loaded(content: bytes) -> Any:
     """Return the model that CatBoost saved as CBM, or as JSON, which it reads only from a file."""
     if not content.startswith(b"{"):
         return catboost.CatBoost().load_model(blob=content)
+    orjson.loads(content)  # CatBoost would take what there is of a file that is cut short.
     with TemporaryDirectory() as folder:
         (path := Path(folder, "model.json")).write_bytes(content)
         return catboost.CatBoost().load_model(str(path), format="json")
@@ -122,13 +123,12 @@ def _estimator(model: Any, texts: Mapping[int, Sequence[Label]]) -> Estimator:
     with TemporaryDirectory() as folder:
         model.save_model(str(path := Path(folder, "model.json")), format="json")
         document = orjson.loads(path.read_bytes())
+    if not (stored := document.get("oblivious_trees") or document.get("trees")):
+        raise untrained(model)
     scale, base = document["scale_and_bias"]
     loss = document["model_info"].get("params", {}).get("loss_function", {}).get("type", "RMSE")
-    output = _output(model, loss, len(base))
+    output = _output(model, loss, len(base := base or [0.0]))
 
-    stored = document.get("oblivious_trees") or document.get("trees")
-    if not stored:
-        raise untrained(model)
     tests = _Tests(document, texts, count)
     trees = [_tree(it, tests.of, scale, len(base)) for it in stored]
 

@@ -116,8 +116,7 @@ def read(model: OnnxModel, inputs: Sequence[Input]) -> tuple[Front, Estimator]:
         return output.labels(output.outcome(scores(columns).T).prediction).T
 
     whole = Whole((graph,), any(it.kind in ("float64", "int32", "int64") for it in graph.feeds))
-    kind = "autoencoder" if graph.meaning == "reconstruction" else "model"
-    return front, Estimator(f"ONNX {kind}", whole, output, scores, predict)
+    return front, Estimator(_described(graph, output), whole, output, scores, predict)
 
 
 def parsed(content: bytes) -> Any:
@@ -267,6 +266,17 @@ def _interpreted(
         return graph, for_targets(Output(), len(given))
     threshold = float(np.quantile(given, 1 - FALSE_ALARMS))
     return graph, Output.detector(threshold) if goal == "outliers" else Output()
+
+
+def _described(graph: WholeGraph, output: Output) -> str:
+    """Say how the outputs were read, since that may have been inferred."""
+    if output.detects:
+        kind = "autoencoder" if graph.meaning == "reconstruction" else "outlier detector"
+        return f"ONNX {kind}"
+    if output.classes is None:
+        return "ONNX model that gives a number"
+    given = {"identity": "probabilities", "margin": "labels"}.get(output.link, "logits")
+    return f"ONNX model that gives {given} of {len(output.classes)} classes"
 
 
 def _sample(inputs: Sequence[Input], labels: Mapping[int, Sequence[Label]]) -> Values:

@@ -6,6 +6,7 @@ float64, and need no converter.
 
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any
@@ -28,6 +29,7 @@ from thinwire.factoring.importers.estimator import (
     for_targets,
     several_labels,
 )
+from thinwire.factoring.importers.sklearn_internals import columns_given_to
 from thinwire.factoring.importers.transformers import front_of, needed_inputs
 from thinwire.operators.blocks import Floats
 from thinwire.operators.errors import UserError
@@ -48,13 +50,16 @@ def read(steps: Sequence[Any], inputs: Sequence[Input], reason: str) -> tuple[Fr
     texts = [i for i, it in enumerate(inputs) if alone and it.categories and not it.labels]
     output, scores, predict, probabilities = _calls(model)
 
+    row = np.zeros((len(front.sources), 1))
+    for i, labels in front.labels.items() if alone else ():
+        row[i] = 0 if front.looked_up[i] or i in texts else labels[0]
     graphs, known, failure = [], {}, None
     for kind in (np.float64, np.float32):
         try:
             proto, columns = _converted(model, rest[0], len(front.sources), alone, texts, kind)
             known = {i: from_onnx.known_texts(proto, inputs[i]) for i in texts}
             graph = _with_outputs(from_onnx.runnable(proto, columns, known), model, output)
-            width = len(graph.run(np.zeros((len(front.sources), 1))))
+            width = len(graph.run(row))
             graphs.append(graph)
         except Exception as error:  # The converters and onnxruntime raise all kinds.
             failure = error
@@ -81,9 +86,14 @@ def _longest_front(steps: Sequence[Any], inputs: Sequence[Input]) -> tuple[Front
         texts = [i for i, given in enumerate(inputs) if given.categories is not None]
         if not routing.clips and front.looked_up[np.isin(front.sources, texts)].all():
             return front, list(steps[count:])
-    front = front_of((), steps[0], inputs)[0]
+    front, routing, columns = front_of((), steps[0], inputs)
     places = np.arange(len(inputs))
-    return replace(front, sources=places, looked_up=np.isin(places, list(front.labels))), [*steps]
+    front = replace(front, sources=places, looked_up=np.isin(places, list(front.labels)))
+    # Following each branch as far as it goes tells the front which numbers are categories.
+    for name, branch, _ in getattr(steps[0], "transformers_", ()):
+        with suppress(NoExactSplit):
+            routing.through(branch, [columns[i] for i in columns_given_to(steps[0], name)])
+    return front, [*steps]
 
 
 def _with_texts(front: Front, known: dict[int, tuple[str, ...]]) -> Front:

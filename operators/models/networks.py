@@ -5,6 +5,7 @@ partial begins with a `Receiving`. The first column of a partial has one value m
 can give. It marks silence, and reaches the next network as a flag beside zeros.
 """
 
+import os
 import threading
 from bisect import bisect_left
 from dataclasses import dataclass
@@ -30,6 +31,7 @@ _CHUNK_VALUES = 1 << 16
 """Graphs run on about this many inputs at a time, which keeps their layers in cache."""
 _MAX_CHUNK_ROWS = 512
 _TOLERANCE = 1e-3
+_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 _FEW_INPUTS = 64
 """One tick of up to this many is scaled more quickly in plain Python than by numpy."""
 
@@ -46,6 +48,8 @@ def open_session(onnx: bytes) -> Any:
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     options.log_severity_level = 4
     options.add_session_config_entry("session.load_model_format", "ONNX")
+    # Nothing can be found under this, so a graph that names another file cannot read it.
+    options.add_session_config_entry(_WEIGHTS_FOLDER, os.devnull)
     try:
         return onnxruntime.InferenceSession(onnx, options, providers=["CPUExecutionProvider"])
     except Exception as error:  # onnxruntime's have no base of their own.

@@ -3,6 +3,7 @@ import json
 import pytest
 import xgboost
 
+from tests.conformance.onnx_graphs import perceptron
 from thinwire.bundle.bundle import load_bundle
 from thinwire.cli.main import main
 from thinwire.recordings.simulator import STATES, simulate
@@ -77,3 +78,17 @@ def test_a_mistake_exits_2_and_writes_no_bundle(run, tmp_path, arguments, messag
     assert (status, out) == (2, "")
     assert message in err
     assert not (tmp_path / "out.tw").exists()
+
+
+def test_a_model_that_runs_whole_is_given_the_command_that_would_save_more(run, tmp_path):
+    model = perceptron(DATA[NAMES].mean().values, DATA[NAMES].std().values, len(STATES))
+    (tmp_path / "my model.onnx").write_bytes(model.SerializeToString())
+    arguments = [it.replace("model.ubj", "my model.onnx") for it in NAMED]
+    code, out, _ = run(*arguments, "--classes", ",".join(STATES))
+    assert code == 0
+    assert f"gives logits of {len(STATES)} classes" in out
+    assert "saves less than a split" in out
+    assert (
+        "thinwire train thinwire.toml site1.csv site2.csv --model mlp --teacher 'my model.onnx' "
+        f"--teacher-features {','.join(NAMES)} --teacher-classes {','.join(STATES)} -o "
+    ) in out

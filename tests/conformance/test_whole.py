@@ -15,6 +15,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.neural_network import MLPRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from sklearn.svm import SVR
 
 from tests.conformance import onnx_graphs
 from tests.conformance.families import same
@@ -22,6 +23,7 @@ from tests.conformance.onnx_graphs import chain, convolution, linear, run
 from tests.conformance.running import outcome, predict
 from tests.conformance.small_models import AMOUNT, GRADE, MODE, PIPELINE, X, split_on, timed
 from thinwire.factoring.split import split
+from thinwire.factoring.table import feature_table
 from thinwire.flows.replay import replay
 from thinwire.operators.errors import UserError
 
@@ -184,3 +186,15 @@ def test_real_sensors_need_at_most_half_of_float32(name, file, data_dir):
     sent = replay(bundle, late).summary
     print({key: sent[key] / sent["predictions"] for key in ("body_bytes", "float32_bytes")})
     assert sent["body_bytes"] <= sent["float32_bytes"] / 2
+
+
+@pytest.mark.parametrize("keys", [{"offload": "never"}, {"flash": "8kB"}], ids=str)
+def test_windows_and_the_calendar_reach_a_whole_model_wherever_it_runs(keys):
+    devices = PIPELINE["devices"] | {"b": {"channels": ["b_*"], "parent": "a"}}
+    derived = {"a_mean": {"channel": "a_x", "stat": "mean", "length": "4s"}}
+    derived |= {"hour": {"calendar": "hour"}}
+    pipeline, rows = PIPELINE | {"devices": devices, "features": derived}, timed(X.round(1))
+    table = feature_table(pipeline, rows).to_frame().to_pandas()[["hour", "b_x", "a_mean"]]
+    model = make_pipeline(SimpleImputer(), SVR()).fit(table, AMOUNT)
+    predictions = replay(split(pipeline | keys, model, rows), rows).predictions
+    same(predictions["prediction"].to_numpy(), model.predict(table), 1e-5)

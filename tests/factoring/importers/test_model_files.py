@@ -1,5 +1,8 @@
+import io
 import json
 import pickle
+import sys
+import zipfile
 from pathlib import Path
 
 import joblib
@@ -14,6 +17,7 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
 
+from tests.conformance.families import catboost_model
 from thinwire.factoring.split import split
 from thinwire.operators.errors import UserError
 from thinwire.recordings.simulator import simulate, simulated_pipeline
@@ -130,3 +134,24 @@ def test_a_parameter_search_loads_from_a_skops_file(tmp_path):
     search = GridSearchCV(linear_model.Ridge(), {"alpha": [1, 2]}, cv=2)
     search.fit(X.select_dtypes("number"), Y)
     assert split_bytes(skops.io.dumps(search), tmp_path).id == split(PIPELINE, search, DATA).id
+
+
+@pytest.mark.parametrize("kind", ["cbm", "json"])
+def test_a_catboost_file_is_never_blamed_on_another_library(kind, tmp_path, monkeypatch):
+    model = catboost_model("regression").fit(X.select_dtypes("number"), Y)
+    model.save_model(str(tmp_path / "whole"), format=kind)
+    content = (tmp_path / "whole").read_bytes()
+    for share in (0.3, 0.9):
+        with pytest.raises(UserError, match="cannot be read as a CatBoost model"):
+            split_bytes(content[: int(len(content) * share)], tmp_path)
+    monkeypatch.setitem(sys.modules, "catboost", None)
+    with pytest.raises(UserError, match="pip install catboost"):
+        split_bytes(content, tmp_path)
+
+
+@pytest.mark.parametrize("member", ["model/data.pkl", "model.weights.h5"])
+def test_a_network_in_its_own_format_is_sent_to_the_onnx_exporter(member, tmp_path):
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as packed:
+        packed.writestr(member, "")
+    with pytest.raises(UserError, match="Export it to ONNX"):
+        split_bytes(content.getvalue(), tmp_path)
