@@ -127,14 +127,18 @@ def learn_tables(partials: Partials, alphabets: Ints, starts: Bools) -> Tables:
             first[0], first[1:] = first.sum(axis=0), 0
 
         position, token = codes[follows - 1] >> shift, _token(_steps(codes, follows, alphabet))
-        shape = (_positions(alphabet), MOTIONS, LEVELS, _step_tokens(alphabet))
+        # A wide column has many tokens, and most of its positions never occur.
+        occurs = np.bincount(position, minlength=_positions(alphabet)) > 0
+        position = (occurs.cumsum() - 1)[position]
+        shape = (int(occurs.sum()), MOTIONS, LEVELS, _step_tokens(alphabet))
         seen = (position, motions[column, follows - 1], level, token)
         later = _count(shape, *(values[settled] for values in seen))
         # Any tick may turn out to be the second of a frame.
         later[:, UNMOVED, 0] = _count((shape[0], shape[-1]), position, token)
 
         room = _MAX_BOUNDS // width
-        for chances, choice in (_first_rows(first, room // 4), _step_rows(later, room * 3 // 4)):
+        kinds = _first_rows(first, room // 4), _step_rows(later, occurs, room * 3 // 4)
+        for chances, choice in kinds:
             rows.append(used + choice * chances.shape[1])
             bounds.append(_bounds(chances).ravel())
             used += chances.size
@@ -200,12 +204,9 @@ def _first_rows(counts: Floats, room: int) -> tuple[Floats, Ints]:
     return _choose(counts, _blend(counts, overall), overall[None], np.zeros(len(counts), int), room)
 
 
-def _step_rows(counts: Floats, room: int) -> tuple[Floats, Ints]:
-    """As `_first_rows`, for counts by (position, motion, level, token)."""
-    positions, tokens = len(counts), counts.shape[-1]
-    # A wide column has many tokens, and most of its positions never occur.
-    seen = np.flatnonzero(counts[:, UNMOVED, 0].any(axis=1))
-    counts = counts[seen]
+def _step_rows(counts: Floats, occurs: Bools, room: int) -> tuple[Floats, Ints]:
+    """As `_first_rows`, for counts by (position that `occurs`, motion, level, token)."""
+    positions, tokens = len(occurs), counts.shape[-1]
     overall = _blend(counts[:, UNMOVED, 0].sum(axis=0), 1 / np.arange(1, tokens + 1), 4)
     by_motion = _blend(counts.sum(axis=(0, 2), keepdims=True), overall)
     by_level = _blend(counts.sum(axis=0, keepdims=True), by_motion)
@@ -216,7 +217,7 @@ def _step_rows(counts: Floats, room: int) -> tuple[Floats, Ints]:
     fallback = np.tile(np.arange(MOTIONS * LEVELS), positions)
     counts, own, by_level = (rows.reshape(-1, tokens) for rows in (counts, own, by_level))
     chances, chosen = _choose(counts, own, by_level, fallback[: len(counts)], room)
-    fallback.reshape(positions, -1)[seen] = chosen.reshape(len(seen), MOTIONS * LEVELS)
+    fallback.reshape(positions, -1)[occurs] = chosen.reshape(-1, MOTIONS * LEVELS)
     return chances, fallback
 
 

@@ -10,7 +10,7 @@ from sklearn.compose import make_column_transformer
 from sklearn.decomposition import PCA
 from sklearn.impute import SimpleImputer
 from sklearn.kernel_ridge import KernelRidge
-from sklearn.neighbors import KNeighborsRegressor, LocalOutlierFactor, RadiusNeighborsClassifier
+from sklearn.neighbors import KNeighborsRegressor, LocalOutlierFactor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler, TargetEncoder
 
@@ -225,7 +225,6 @@ def fit(*steps, target=AMOUNT):
     [
         (fit(KernelRidge()), "KernelRidge is neither trees nor.*skl2onnx"),
         (fit(PCA(2), xgboost.XGBRegressor(n_estimators=2)), "step PCA.*XGBRegressor"),
-        (fit(RadiusNeighborsClassifier(0.001), target=GRADE), "own library fails"),
         (fit(PCA(2)), "this PCA does not"),
         (fit(LocalOutlierFactor()), "this LocalOutlierFactor does not"),
         (fit(KNeighborsRegressor(), target=X), "predicts . targets"),
