@@ -1,6 +1,7 @@
 """Several targets on one set of frames predict what each would by itself."""
 
 import json
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -19,6 +20,8 @@ from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 from thinwire import replay, split
 from thinwire.bundle.bundle import parse_bundle
+from thinwire.edge.offload.answerer import Answerer
+from thinwire.edge.offload.pending_answers import PendingAnswers
 from thinwire.factoring.splitting.assemble import Piece
 from thinwire.factoring.table import feature_table
 from thinwire.factoring.targets.encoders import shared_encoder
@@ -26,15 +29,19 @@ from thinwire.flows.cloud_steps.catalogue import Catalogue
 from thinwire.flows.cloud_steps.join import Ready
 from thinwire.flows.cloud_steps.json_lines import json_lines
 from thinwire.flows.cloud_steps.predict import predict, to_table
+from thinwire.flows.cloud_steps.watches.live_watch import LiveWatch
 from thinwire.flows.cloud_steps.write import GrowingFile
 from thinwire.flows.load.read_back import PredictionReader
+from thinwire.flows.load.run import load_test
 from thinwire.flows.load.tape import rows_of
-from thinwire.operators.blocks import Run
+from thinwire.operators.blocks import Evidence, Run
 from thinwire.operators.join.join import Joined
 from thinwire.operators.models.intervals import IntervalEncoder
 from thinwire.operators.models.linear import SumEncoder
 from thinwire.operators.models.shared import SharedEncoder, SharedMerger
 from thinwire.recordings.simulator import simulate, simulated_pipeline
+from thinwire.runtime.counters import Counters
+from thinwire.runtime.store import DiskJoinStore, Store
 
 CHAIN = {"b": "a", "c": "b"}
 
@@ -191,10 +198,20 @@ def test_models_may_know_different_categories_and_the_calendar(last):
         np.testing.assert_allclose(made[f"{target}_prediction"], model.predict(table), rtol=1e-5)
 
 
-def test_a_node_answers_for_all_targets():
-    done = replay(united("mixed", CHAIN, offload="never"), GAPPY)
+def test_a_node_answers_for_all_targets_to_the_cloud_and_to_its_own_sink():
+    bundle = united("mixed", CHAIN, offload="never")
+    done = replay(bundle, GAPPY)
     assert set(done.predictions["made_at"]) == {"node"}
     assert_as_by_themselves("mixed", done, figures=False)
+
+    lines, store, (top,) = [], Store(), bundle.inputs
+    sink = PendingAnswers(bundle.pipeline, lines.append, None, store, Counters())
+    given = top.stacked({name: TRAINING[name].to_numpy()[:20] for name in CHANNELS})
+    answerer = Answerer(bundle, 0, DiskJoinStore(store, "a"), sink, compiled=False)
+    list(answerer.answer_joined([Joined("one", 0, 20, [Run(0, 20, given, b"\3\3\3")])]))
+    table = to_table(some_predictions(star("mixed")))
+    for name in table.columns[2:-6]:
+        assert [line[name] for line in lines] == pytest.approx(table[name].to_list(), abs=1e-3)
 
 
 def test_each_target_keeps_within_its_own_tolerance_and_ends_exact():
@@ -229,6 +246,30 @@ def test_kafka_gets_the_columns_of_the_table_and_a_load_test_reads_them_back(mix
     assert read.cast(table.schema).equals(table)
     values = PredictionReader(made.bundle).read([(0, b"one", record)]).values
     np.testing.assert_allclose(values, rows_of(made.outcome), rtol=1e-6)
+
+
+def test_a_load_test_through_brokers_finds_every_target_right(mosquitto, kafka, pipeline_name):
+    brokers = {"mqtt": mosquitto.url, "kafka": kafka.address}
+    bundle = united("mixed", name=pipeline_name)
+    (stage,) = load_test(bundle, TRAINING, **brokers, sites=2, rate=200, duration="1s").stages
+    assert (stage.wrong, stage.lost) == (0, 0)
+    assert stage.predictions >= 100
+
+
+def test_the_cloud_keeps_a_live_error_for_each_target():
+    final = some_predictions(united("mixed", send="on_change"))
+    shifted = replace(final.outcome, prediction=final.outcome.prediction + np.c_[[0, 2, 3]])
+    watch = LiveWatch(counters := Counters())
+    watch("", replace(final, evidence=[bytes([3, 3, Evidence.ASSUMED])], outcome=shifted))
+    watch("", final)
+    assert counters.levels == pytest.approx(
+        {
+            "live_error_state": 0,
+            "least_live_recall_state": 1,
+            "live_error_load": 2,
+            "live_error_heat": 3,
+        }
+    )
 
 
 def test_a_csv_file_is_added_to_after_a_restart_but_not_with_a_target_that_it_lacks(tmp_path):
