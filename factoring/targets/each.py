@@ -9,7 +9,6 @@ from urllib.parse import quote
 
 from thinwire.bundle.bundle import Bundle
 from thinwire.bundle.pipeline import Pipeline
-from thinwire.factoring.neural.kinds import OUR_TEACHER
 from thinwire.factoring.splitting.flash import within_flash
 from thinwire.factoring.table import FeatureTable, feature_table
 from thinwire.factoring.targets.union import unite
@@ -41,10 +40,8 @@ class Each:
         targets, members = self._pipeline.recording.targets, {}
         own = {key: for_each(targets, flag(key), options[key]) for key in _OWN if key in options}
         if options.get("teacher") is not None:
-            own["teacher"], kept = (
-                teachers(targets, options["teacher"]),
-                options.get("save_teacher"),
-            )
+            own["teacher"] = teachers(targets, options["teacher"])
+            kept = options.get("save_teacher")
             own["save_teacher"] = {
                 target: teacher_path(kept, target) if kept and teacher is not None else None
                 for target, teacher in own["teacher"].items()
@@ -107,7 +104,7 @@ def for_each(targets: tuple[str, ...], option: str, given: Any) -> dict[str, Any
 def teachers(targets: tuple[str, ...], given: object) -> dict[str, Any]:
     """Return each target's teacher, if it has one. A model does not say whose teacher it is."""
     each = for_each(targets, "--teacher", given)
-    if each[targets[0]] is given and given is not None and str(given) != OUR_TEACHER:
+    if each[targets[0]] is given and given is not None and str(given) != "auto":
         raise UserError(
             f"--teacher: say which target each teacher is for, as in {targets[0]}=FILE,"
             f"{targets[1]}=FILE."
