@@ -9,12 +9,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import numpy as np
 from sklearn.base import BaseEstimator, is_classifier, is_outlier_detector
 from sklearn.compose import ColumnTransformer
 from sklearn.covariance import EllipticEnvelope
+from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor, LocalOutlierFactor
 from sklearn.pipeline import make_pipeline
 
 from thinwire.factoring.importers import from_onnx
@@ -38,6 +40,11 @@ from thinwire.operators.models.whole import WholeGraph
 
 _OPSETS = {"": 18, "ai.onnx.ml": 3}
 """What the oldest onnxruntime that we allow can run."""
+_FAST_DISTANCES = {
+    kind: {"optim": "cdist"}
+    for kind in (KNeighborsClassifier, KNeighborsRegressor, LocalOutlierFactor)
+}
+"""One operator in the place of a loop over the training rows, for Euclidean distances only."""
 
 
 def read(steps: Sequence[Any], inputs: Sequence[Input], reason: str) -> tuple[Front, Estimator]:
@@ -54,9 +61,11 @@ def read(steps: Sequence[Any], inputs: Sequence[Input], reason: str) -> tuple[Fr
     for i, labels in front.labels.items() if alone else ():
         row[i] = 0 if front.looked_up[i] or i in texts else labels[0]
     graphs, known, failure = [], {}, None
-    for kind in (np.float64, np.float32):
+    for options, kind in product((_FAST_DISTANCES, {}), (np.float64, np.float32)):
+        if graphs and kind is np.float64:
+            break
         try:
-            proto, columns = _converted(model, rest[0], len(front.sources), alone, texts, kind)
+            proto, columns = _converted(model, rest[0], len(row), alone, texts, kind, options)
             known = {i: from_onnx.known_texts(proto, inputs[i]) for i in texts}
             graph = _with_outputs(from_onnx.runnable(proto, columns, known), model, output)
             width = len(graph.run(row))
@@ -136,7 +145,7 @@ def _calls(model: Any) -> tuple[Output, Any, Any, Any]:
 
 
 def _converted(
-    model: Any, first: Any, width: int, alone: bool, texts: list[int], kind: type
+    model: Any, first: Any, width: int, alone: bool, texts: list[int], kind: type, options: Any
 ) -> tuple[Any, list[Any]]:
     """Return the graph, and the columns behind each of its inputs."""
     import skl2onnx
@@ -160,6 +169,7 @@ def _converted(
             initial_types=types,
             target_opset=_OPSETS,
             name="model",
+            options=options,
             custom_conversion_functions={EllipticEnvelope: _envelope},
             custom_shape_calculators={EllipticEnvelope: _envelope_shape},
         )

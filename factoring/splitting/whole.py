@@ -67,7 +67,9 @@ class WholeModel:
             for graph in self._whole.graphs:
                 head = WholeHead(tuple(encoders), preparation, graph, _blank(graph, preparation))
                 tried.append((len(self._wrong(head.scores(sent), self._theirs)), head))
-            if any(not wrong for wrong, _ in tried):
+                if not tried[-1][0]:
+                    break
+            if not tried[-1][0]:
                 break
         _, head = min(tried, key=lambda it: it[0])
         return {

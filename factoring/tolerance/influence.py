@@ -28,6 +28,9 @@ _MOST_STEPS = 256
 _LONGEST_MOVE_TICKS = 8
 _MOST_STRETCH = 8
 _WIDEST_TABLE = 1 << 18
+_THRIFT = 4
+"""A model with wide columns is costly to run, so it gets this many times fewer steps, and the
+square of that fewer predictions."""
 _MOST_EFFECT = 1e6
 """Far beyond any limit, and small enough to leave a sum of steps its precision."""
 _STEEPEST = 1e30
@@ -67,10 +70,13 @@ class Probe:
         self._random = np.random.default_rng(0)
         encoders = [bundle.parts[device].encoder for device in bundle.devices]
         sizes = [it.alphabets for it in encoders if it and it.alphabets is not None]
-        steps = sum(int(np.minimum(it, _MOST_STEPS).sum()) for it in sizes)
+        is_wide = any((it[it != FLOAT_CODES] > _WIDEST_TABLE).any() for it in sizes)
+        thrift = _THRIFT if is_wide else 1
+        self._most_steps = _MOST_STEPS // thrift
+        steps = sum(int(np.minimum(it, self._most_steps).sum()) for it in sizes) * thrift**2
         columns = sum(len(sent.own[device]) for device in bundle.devices)
         self._rows_a_step = min(max(_STEP_PREDICTIONS // max(2 * steps, 1), 2), 32)
-        self._moves = min(max(_MOVE_PREDICTIONS // (2 * columns), 100), 2000)
+        self._moves = min(max(_MOVE_PREDICTIONS // (2 * columns * thrift**2), 100), 2000)
         usual = self._each_output(sent.stacked()[:, rows], rows)
         self._scales = [float(it.std()) or 1.0 for it in usual]
         """How much each target's prediction varies at all."""
@@ -106,7 +112,8 @@ class Probe:
     def _steps(self, device: str, column: int, codes: Ints, moves: tuple[Ints, Ints]) -> Floats:
         """Return the distance from each of some rising `codes` to the next."""
         sent, count = self._sent.own[device][column], self._rows_a_step
-        tried = np.unique(np.linspace(0, len(codes) - 1, _MOST_STEPS + 1).round().astype(np.int64))
+        tried = np.linspace(0, len(codes) - 1, self._most_steps + 1)
+        tried = np.unique(tried.round().astype(np.int64))
         knots = codes[tried]
         order = self._rows[np.argsort(sent[self._rows] + self._random.random(len(self._rows)))]
         reach = max(len(order) // 20, count)

@@ -102,7 +102,7 @@ WHOLE = {
     "SVR over text": (encoded(steps.StandardScaler(), svm.SVR()), BY_MODE, TEXTS),
     "calibrated SVC": calibrated(svm.SVC()),
     "neighbours that vote": neighbors.KNeighborsClassifier(),
-    "neighbours' mean": neighbors.KNeighborsRegressor(),
+    "neighbours' mean": neighbors.KNeighborsRegressor(p=1),
     "neighbours by distance": neighbors.KNeighborsRegressor(weights="distance"),
     "naive Bayes": naive_bayes.GaussianNB(),
     "naive Bayes with a threshold": (
