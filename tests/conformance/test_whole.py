@@ -180,7 +180,7 @@ def test_real_sensors_need_at_most_half_of_float32(name, file, data_dir):
     """Frames have one tick each, and the rows come after those that the bundle was made on."""
     rows = pd.read_parquet(data_dir / f"{file}.parquet")[:8000]
     names = [it for it in rows.select_dtypes("number") if not it.startswith(("room", "tiantan"))]
-    names, (early, late) = names[:22], (rows[:7000], rows[7000:])
+    early, late = rows[:7000], rows[7000:]
     model = onnx_graphs.perceptron(early[names].mean().values, early[names].std().values, 1)
     bundle = split(EXAMPLES / f"{name}.toml", model, early, feature_names=names)
     sent = replay(bundle, late).summary
