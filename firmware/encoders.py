@@ -14,6 +14,7 @@ from thinwire.firmware.perceptron import read_layers
 from thinwire.firmware.source import Source, narrowest, starts_of
 from thinwire.operators.errors import UserError
 from thinwire.operators.models import linear, networks
+from thinwire.operators.models.grid import GridEncoder
 from thinwire.operators.models.interfaces import Encoder
 from thinwire.operators.models.intervals import IntervalEncoder
 from thinwire.operators.models.linear import SumEncoder
@@ -69,6 +70,18 @@ def _sums(source: Source, encoder: SumEncoder) -> None:
         arrays |= {"lookup_starts": starts_of(lookups), "lookups": np.concatenate(lookups)}
     source.use(ARITHMETIC=True, ADDER=adder, LOOKUPS=adder and adder.lookups)
     source.add_data("tw_sums.c", arrays)
+
+
+def _grid(source: Source, encoder: GridEncoder) -> None:
+    arrays: dict[str, Any] = {
+        "PLACES": int(np.count_nonzero(encoder.points)),
+        "ESCAPES": int(np.count_nonzero(encoder.escapes)),
+        "LARGEST": linear.LARGEST,
+    }
+    arrays |= {name: getattr(encoder, name) for name in ("origins", "steps", "divisors")}
+    arrays |= {name: narrowest(getattr(encoder, name)) for name in ("points", "escapes", "doubles")}
+    source.use(ARITHMETIC=True)
+    source.add_data("tw_grid.c", arrays)
 
 
 def _scaling(source: Source, scaling: Scaling) -> None:
@@ -140,6 +153,7 @@ def _shared(source: Source, encoder: SharedEncoder) -> None:
 WRITERS: dict[type, Callable[[Source, Any], None]] = {
     IntervalEncoder: _trees,
     SumEncoder: _sums,
+    GridEncoder: _grid,
     Scaling: _inputs,
     NetworkEncoder: _network,
     SharedEncoder: _shared,

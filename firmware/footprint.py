@@ -15,9 +15,9 @@ _ROUTINES = {
     "": 900,
     "ARITHMETIC": 6400,
     "SINGLES": 1500,
-    "FOLDS": 2000,
+    "FOLDS": 900,
     "ROOTS": 1400,
-    "RANKS": 500,
+    "RANKS": 2000,
 }
 """What the compiler's routines, and calls of them, add: always, and for each kind of arithmetic."""
 _NOT_CODE = re.compile(r"/\*.*?\*/|^#[^\n]*|\] = \{.*?\};", re.S | re.M)

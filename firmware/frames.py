@@ -148,11 +148,14 @@ def _add_framer(source: Source, node: Node, pipeline: Pipeline) -> None:
         if scales.positions:
             arrays["starts"] = starts_of(scales.positions)
             arrays["positions"] = narrowest(np.concatenate(scales.positions))
+        if scales.knots:
+            arrays["knots"] = narrowest(np.concatenate(scales.knots))
         if has_slopes := scales.slopes is not None:
             arrays["slopes"] = np.asarray(scales.slopes, np.float64)
-        source.types["strain"] = np.dtype(np.float64 if has_slopes else np.uint32)
-        source.use(TRIGGER=True, POSITIONS=scales.positions, SLOPES=has_slopes)
-        source.use(ARITHMETIC=has_slopes)
+        has_floats = has_slopes or scales.knots
+        source.types["strain"] = np.dtype(np.float64 if has_floats else np.uint32)
+        source.use(TRIGGER=True, ARITHMETIC=has_floats, SLOPES=has_slopes, KNOTS=scales.knots)
+        source.use(POSITIONS=scales.positions and not scales.knots)
         source.add_data("tw_trigger.c", arrays)
 
 

@@ -29,8 +29,8 @@ from benchmarks.verdict import Figure, conclude
 from thinwire import Bundle, export, train
 from thinwire.edge.nodes.device import Device, Ticks
 from thinwire.operators.blocks import Readings
-from thinwire.operators.features.live_order import Now
 from thinwire.operators.frames.header import peek
+from thinwire.operators.live.clocks import Now
 
 CLOCK_HZ = 16e6
 FLASH = "8kB"

@@ -21,6 +21,17 @@ bool tw_is_alarming(tw_framer *framer, const tw_real *features, bool has_changed
   return is_alarming;
 }
 
+#if USES_KNOTS
+/* Only the codes in `knots` have a position. Those between them lie on a line. */
+static double between_knots(const tw_code *codes, unsigned column) {
+  size_t at = starts[column];
+  while (at + 1 < starts[column + 1] && knots[at + 1] <= codes[column]) at++;
+  if (knots[at] == codes[column]) return positions[at];
+  double slope = ((double)positions[at + 1] - positions[at]) / (knots[at + 1] - knots[at]);
+  return slope * (codes[column] - knots[at]) + positions[at];
+}
+
+#endif
 #if USES_SLOPES
 static double position(const tw_code *codes, unsigned column) {
   union { uint32_t bits; float value; } both = {codes[column]};
@@ -31,6 +42,11 @@ static double position(const tw_code *codes, unsigned column) {
 /* A small move that lasts is sent before long, since each tick adds its square to the strain. */
 bool tw_has_moved(tw_framer *framer, const tw_code *codes) {
   tw_strain distance = 0;
+#if USES_KNOTS
+  for (unsigned column = 0; column < CODED; column++) {
+    distance += fabs(between_knots(codes, column) - between_knots(framer->sent, column));
+  }
+#endif
 #if USES_POSITIONS
   for (unsigned column = 0; column < CODED; column++) {
     uint32_t one = positions[starts[column] + codes[column]];

@@ -5,6 +5,7 @@ from functools import cache
 
 import numpy as np
 import pytest
+from sklearn.svm import SVR
 from sklearn.tree import DecisionTreeClassifier
 
 from tests import sensors
@@ -16,6 +17,7 @@ from tests.firmware.twins import TARGETS, assert_footprint, assert_twins, rough,
 from thinwire import split, train
 from thinwire.operators.frames.curves.learning import learn_curves
 from thinwire.operators.frames.header import MIXED_RADIX, REPEAT
+from thinwire.operators.models.grid import GridEncoder
 from thinwire.operators.models.intervals import IntervalEncoder
 from thinwire.operators.models.shared import SharedEncoder
 from thinwire.recordings.simulator import simulated_pipeline
@@ -73,6 +75,16 @@ def two_families():
     return bundle, "a", rows
 
 
+def whole_model():
+    """It runs in the cloud, on features of which all but one lie on a grid."""
+    rows = sensors.rows().with_columns(sensors.rows()["a_current"].sqrt())
+    model = SVR().fit(rows.select(sensors.channels()).to_pandas()[::10], rows["load"][::10])
+    bundle = split(simulated_pipeline(target="load", tolerance=0.3, **ON_CHANGE), model, rows)
+    assert isinstance(bundle.parts["a"].encoder, GridEncoder)
+    assert bundle.parts["a"].trigger.knots
+    return bundle, "a", rows
+
+
 ON_CHANGE = {"send": "on_change", "max_delay": "120ms", "heartbeat": "1s"}
 EVERYWHERE = {
     "xgboost": lambda: family("xgboost_categories", "multiclass"),
@@ -80,6 +92,7 @@ EVERYWHERE = {
     "linear sums": lambda: family("ridge", "regression"),
     "int8 perceptron": lambda: perceptron(bits=8),
     "two families": two_families,
+    "whole model": whole_model,
     "trees within a tolerance": lambda: of_sensors(tolerance=0.4, **ON_CHANGE),
     "sums within a tolerance": lambda: of_sensors(kind="linear", tolerance=0.3, **ON_CHANGE),
     "on change below a gateway": lambda: (

@@ -51,9 +51,10 @@ def test_only_what_the_bundle_uses_is_written_and_it_needs_no_other_library(tmp_
     assert not re.search(r" [bBdDC] ", firmware.tool("nm", *firmware.objects)), "no variables"
 
 
-def test_the_arduino_example_builds_for_an_uno(tmp_path):
+@pytest.mark.parametrize("lorawan", [False, True])
+def test_the_arduino_example_builds_for_an_uno(lorawan, tmp_path):
     or_skip(boards.require, "arduino-builder arduino-core-avr", "arduino-builder", "avr-gcc")
-    export(bundle(), "a", library := tmp_path / "libraries/thinwire", tables=False)
+    export(bundle(), "a", library := tmp_path / "libraries/thinwire", tables=False, lorawan=lorawan)
     (tmp_path / "build").mkdir()
     command = (
         "arduino-builder -hardware /usr/share/arduino/hardware "

@@ -10,6 +10,7 @@ from benchmarks.firmware import boards
 from tests.firmware.twins import (
     TARGETS,
     assert_footprint,
+    assert_twins,
     built,
     c_frames,
     python_frames,
@@ -25,6 +26,7 @@ from thinwire.operators.features.extractor import Extractor
 from thinwire.operators.features.spec import Feature
 from thinwire.operators.features.statistics import STATISTICS
 from thinwire.operators.frames.tables import learn_tables
+from thinwire.operators.models.grid import GridEncoder
 from thinwire.operators.models.intervals import IntervalEncoder
 
 PLAIN = [Channel("x"), Channel("unused"), Channel("y")]
@@ -64,7 +66,7 @@ CASES = {
         ],
     ),
     "hopping windows": (
-        {"window": {"length": 30, "hop": 6}, "step": "2s", "max_delay": "1min"},
+        {"window": {"length": 30, "hop": 6, "offset": 2}, "step": "2s", "max_delay": "1min"},
         PLAIN,
         [
             *statistics("x", 30),
@@ -92,7 +94,7 @@ def case(name):
         gaps = np.minimum(np.diff(readings.times_ns, prepend=0), 3 * 10**9)
         readings = replace(readings, times_ns=readings.times_ns[0] + gaps.cumsum())
 
-    offset = getattr(pipeline.features, "offset_ticks", 0)
+    offset = pipeline.features.offset_ticks
     extractor = Extractor(pipeline.step_ns, hop, channels, part.features, offset)
     rows = [*extractor.push(readings, 0), *extractor.flush()]
     seen = [it[np.isfinite(it)] for it in np.hstack([it.values for it in rows])]
@@ -117,6 +119,17 @@ def test_features_gaps_and_lacking_channels_are_pythons(name, target, tmp_path):
 def test_the_memory_that_export_prints_is_enough_and_not_far_off(name, tmp_path):
     bundle, readings = case(name)
     assert_footprint(bundle, "a", readings, tmp_path, tables=False)
+
+
+def test_a_grid_loses_no_bit_of_features_that_are_not_float32(tmp_path):
+    bundle, readings = case("filters and holds")
+    pattern = np.arange(len(RULED))
+    grids = np.full((3, len(RULED)), [[-300.0], [1.25], [100.0]])
+    encoder = GridEncoder(*grids, 500 * (pattern % 3 > 0), pattern >= 0, pattern % 2 == 0)
+    tables = learn_tables(np.zeros((encoder.width, 2), int), encoder.alphabets, np.ones(2, bool))
+    assert_twins(
+        with_part(bundle, "a", encoder=encoder, tables=tables), "a", readings, tmp_path, "host"
+    )
 
 
 def test_each_statistic_and_each_channel_rule_compiles_alone_with_no_warning(tmp_path):
