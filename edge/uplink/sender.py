@@ -3,7 +3,8 @@
 Fresh frames go at once. Backlogs follow in order, links taking turns, and only a window of them
 is on its way at any time, so they cannot queue up in front of fresh frames. A broker may lose
 anything, so a frame with no receipt is sent again. A link on which no receipts come at all gets
-only a few probes, which spares the network and leaves the window to the others.
+only a few probes, which spares the network and leaves the window to the others. A receipt that
+comes after that still counts, or a far end that is merely slow would confirm only the probes.
 
 Once a receipt has shown that the far end takes runs, fresh frames go in runs, and rest without a
 receipt until the run is full or there is a reason to ask. Anything amiss ends the run, and its
@@ -11,7 +12,7 @@ frames join the backlog, which always goes plain.
 """
 
 from collections import deque
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from thinwire.edge.uplink.flights import Flight, Flights
 from thinwire.edge.uplink.outbox import Frame, Outbox
@@ -63,6 +64,8 @@ class Uplink:
         """The links that may have a backlog and room for it."""
         self._unasked: dict[str, Flights] = {}
         """The links that have sent frames since they last asked for a receipt."""
+        self._given_up: dict[tuple[str, bytes], Flight] = {}
+        """By topic and identity, frames whose receipt is overdue, until they are sent again."""
         self._places = 0
         self._connects = 0
         self._check_s = self._confirmed_s = self._retry_held_s = 0.0
@@ -170,6 +173,7 @@ class Uplink:
 
     def _publish(self, link: Flights, frame: Frame, now_s: float, places: int) -> None:
         message, identity = frame.payload, frame_id(frame.payload)
+        self._given_up.pop((link.topic, identity), None)
         if flight := link.find(identity):
             if frame not in flight.frames:
                 flight.frames.append(frame)
@@ -237,8 +241,9 @@ class Uplink:
 
     def _forget(self, frame: Frame) -> None:
         """Stop waiting for a frame that the outbox has dropped."""
+        self._given_up.pop((frame.topic, identity := frame_id(frame.payload)), None)
         if link := self._links.get(frame.topic):
-            self._send_again(link, [frame_id(frame.payload)])
+            self._send_again(link, [identity])
 
     def _hear(self, topic: str, payload: bytes, now_s: float) -> None:
         try:
@@ -272,8 +277,7 @@ class Uplink:
         for named in receipt.ranges:
             ids, passed = link.named_by(named) if receipt.version > 1 else ([named.first], [])
             self._send_again(link, passed)
-            for identity in filter(link.find, ids):
-                flight = self._land(link, identity)
+            for flight in self._answered(link, ids):
                 sent_s.append(flight.sent_s)
                 if receipt.version == 1 and is_extended(flight.frames[0].payload):
                     # Release 0.1.0 confirms these, and then drops them.
@@ -292,6 +296,14 @@ class Uplink:
         if self.on_receipt:
             left = self._outbox.size
             self.on_receipt(now_s, now_s - min(sent_s), size - left, left)
+
+    def _answered(self, link: Flights, ids: Iterable[bytes]) -> Iterator[Flight]:
+        for identity in ids:
+            if link.find(identity):
+                yield self._land(link, identity)
+            elif flight := self._given_up.pop((link.topic, identity), None):
+                self._turns[link.topic] = None
+                yield flight
 
     def _give_up_waiting(self, now_s: float) -> None:
         patience_s, crowded = self._patience_s, self._is_crowded
@@ -332,6 +344,8 @@ class Uplink:
             if not overdue or not (stalled or flight.sent_s <= link.overtaken_s):
                 break
             self._send_again(link, [identity])
+            if len(self._given_up) < MAX_WINDOW:
+                self._given_up[link.topic, identity] = flight
             self._counters.counts["frames_unconfirmed_in_time"] += 1
         if stalled:
             self._end_run(link)

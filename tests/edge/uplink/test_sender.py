@@ -129,6 +129,21 @@ def test_a_slow_sensor_gets_one_receipt_for_64_short_frames(start):
     assert [len(it) for it in ends.messages("/r")[-3:]] == [17, 19, 19]
 
 
+@pytest.mark.parametrize("flags", [0, TIMING], ids=["plain", "extended"])
+def test_receipts_that_come_too_late_still_drain_a_backlog(start, flags):
+    ends = start()
+    far, ends.far = ends.far, None
+    ends.made = [seal(5, 60_000_000 + n, 1, flags, 0, b"", b"\7") for n in range(1000)]
+    ends.outbox.add(ends.topic, ends.made)
+    for _ in range(5):
+        ends.wait(2 * PATIENCE_S + 5)
+        for _ in range(2):
+            far()
+    ends.wait(0)
+    assert (ends.outbox.frames, set(ends.stored)) == (0, set(ends.made))
+    assert len(ends.stored) < 1100
+
+
 def test_a_device_that_is_finishing_gets_its_receipt_at_once(start):
     (ends := start()).wait(0)
     assert ends.play(10).outbox.frames == 9
