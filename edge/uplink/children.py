@@ -58,8 +58,9 @@ class Children:
         self._links = links
         self._counters = counters
         self._waiting: deque[tuple[str, bytes]] = deque()
-        self._unsafe: list[tuple[Arrival, bool]] = []
-        """Each frame taken since `safe`, and whether it was kept."""
+        self._unsafe: deque[tuple[Arrival, bool]] = deque(maxlen=MAX_WAITING)
+        """Each frame taken since `safe`, and whether it was kept. A full disk may last for days,
+        and a frame that is forgotten here only comes again."""
         self._end = FarEnd(pipeline.receipts_ns / 1e9)
         self._called_on: int | None = 0
         """The connection on which children were last called, or None after dropping a frame."""

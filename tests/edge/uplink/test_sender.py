@@ -55,11 +55,11 @@ class Ends:
         self.far, self.far_link = lambda: bridge.step(self.now_s, 1e9), route.connection
         return self
 
-    def start_gateway(self, keeps=lambda frame: True):
+    def start_gateway(self, keeps=lambda frame: True, can_save=lambda: True):
         self.kill_far_end()
         pipeline = load_pipeline({"name": "p", "step": "1s", "devices": {"a": {"channels": ["x"]}}})
         links = {self.topic: Frames("s", "a", "g", [])}
-        children = Children(self.broker, links, pipeline, Counters())
+        children = self.children = Children(self.broker, links, pipeline, Counters())
 
         def receive(frames):
             self.stored += (kept := list(filter(keeps, frames.payloads)))
@@ -67,7 +67,8 @@ class Ends:
 
         def step():
             children.pass_to(receive)
-            children.safe(self.now_s)
+            if can_save():
+                children.safe(self.now_s)
             children.confirm(self.now_s, None)
 
         self.far, self.far_link = step, children.connection
@@ -213,6 +214,16 @@ def test_a_frame_that_a_gateway_does_not_keep_stays_and_comes_again(store):
     refused.clear()
     ends.wait(4 * PATIENCE_S)
     assert (set(ends.stored), ends.outbox.frames) == (set(ends.made), 0)
+
+
+def test_a_gateway_that_cannot_save_holds_few_frames_and_gets_all_again(store, monkeypatch):
+    monkeypatch.setattr("thinwire.edge.uplink.children.MAX_WAITING", 16)
+    ends = Ends(store, topic="p/s/a/to/g")
+    ends.start_gateway(can_save=lambda: len(ends.made) > 40).play(40)
+    assert (ends.outbox.frames, len(ends.children._unsafe)) == (40, 16)
+    ends.make()
+    ends.wait(200)
+    assert (ends.outbox.frames, set(ends.stored)) == (0, set(ends.made))
 
 
 def test_a_range_confirms_no_frames_but_its_own(store):
