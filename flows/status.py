@@ -121,8 +121,10 @@ class Fleet:
         quiet_s = (now_ns - last_ns) / 1e9 if last_ns else 0.0
         # The cloud's count is the true one: it may lack the bundle that this command was given.
         waiting = note.frames_waiting if note else sum(seen.waiting for seen in devices)
+        runs = [self._catalogue.bundle(it) for seen in devices if (it := seen.version[1])]
+        limit_s = max(quiet_after_s(bundle.pipeline) for bundle in runs or [self._bundle])
         return {
-            "site_quiet_s": quiet_s if quiet_s > quiet_after_s(self._pipeline) else None,
+            "site_quiet_s": quiet_s if quiet_s > limit_s else None,
             "site_frames_waiting": waiting,
             "site_live_error": note and note.live_error,
         }

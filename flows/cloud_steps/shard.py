@@ -80,13 +80,14 @@ class Shard(StatefulBatchLogic[ShardBatch, Ready | DeadLetter, dict[str, Any]]):
             self._open(values[0].shard)
         clock_s, dead = self._clock_s, []
         for _, frames, caught_up, letters, early in values:
-            self._sites.hear(map(_SITE, frames))
+            for version, alike in groupby(frames, _MODEL_VERSION):
+                self._sites.hear(map(_SITE, alike), self._catalogue.bundle(version[1]).pipeline)
             self._add(frames)
             for idle in caught_up:
                 self._count_time(idle)
             dead += letters
             for letter in early:
-                self._sites.hear([letter.site or ""])
+                self._sites.hear([letter.site or ""], self._catalogue.base.pipeline)
                 dead += self._waiting.add(letter) if self._folder else [letter]
         if self._clock_s > clock_s:
             dead += self._look_again()

@@ -30,7 +30,7 @@ from thinwire.operators.live.clocks import Now
 from thinwire.runtime.counters import Counters
 from thinwire.runtime.store import Store
 from thinwire.transport.kafka.reader import Reader
-from thinwire.transport.kafka.records import DeadLetter, pack_record
+from thinwire.transport.kafka.records import DeadLetter, pack_record, read_record
 
 ROWS = sensors.rows()[:10]
 HOUR_NS = 3600 * 10**9
@@ -273,6 +273,22 @@ def test_a_site_that_goes_quiet_is_shown_also_after_a_restart_until_it_is_back(c
     assert {row["site"] for row in fleet.rows(cloud.wall_ns) if row["site_quiet_s"]} == {"dying"}
     cloud.send(bundle(), site="dying", at_ns=cloud.wall_ns)
     assert run(4) == (2, 0)
+
+
+def test_a_site_is_quiet_by_the_pace_of_its_own_bundle(cloud):
+    slow = altered(bundle(1), max_delay="10s")
+    cloud.roll_out(slow, 1)
+    cloud.run(2)
+    cloud.send(slow, site="slow", generation=1)
+    cloud.send(bundle(), site="fast")
+    cloud.run(4)
+    cloud.start(bundle()).run(24)
+    assert {note.site for note in cloud.notes if note.quiet_since_ns} == {"fast"}
+    fleet = Fleet(cloud.catalogue)
+    fleet.add([read_record(it) for it in cloud.frames.partitions[1]], cloud.wall_ns)
+    assert {row["site"] for row in fleet.rows(cloud.wall_ns) if row["site_quiet_s"]} == {"fast"}
+    cloud.run(24)
+    assert cloud.counters.levels["sites_quiet"] == 2
 
 
 def test_a_released_partition_s_offset_carries_on_in_its_lane():
