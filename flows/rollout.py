@@ -47,7 +47,16 @@ def rollout(
         if back:
             bundle = bundle_log.bundle(_before(latest, bundle_log).bundle_id)
         _check_fits(bundle, bundle_log.bundle(latest.bundle_id))
-        again = latest.generation > 0 and latest.bundle_id == bundle.id and not back
+        shares = {node: bundle.to_bytes(node) for node in bundle.pipeline.devices}
+        topics, cluster = Topics(bundle.pipeline.name), KafkaCluster.from_address(kafka)
+        with closing(KafkaTopic(cluster, topics.kafka_bundles, Counters())) as topic:
+            kept = recorded_offers(topic)
+        # Files with one id may differ in when they send, and nodes take a generation only once.
+        is_same = all(
+            kept.get(topics.part(node, latest.generation), share) == share
+            for node, share in shares.items()
+        )
+        again = latest.generation > 0 and latest.bundle_id == bundle.id and is_same and not back
         generation = latest.generation + (not again)
         if generation > MAX_GENERATION:
             raise UserError(f"expected at most {MAX_GENERATION} rollouts. Rename the pipeline.")
@@ -55,14 +64,12 @@ def rollout(
         # The cloud looks at the bundle log again only so often, and must know before a frame comes.
         time.sleep(0 if again else 1.2 * REREAD_AFTER_S)
 
-        shares = {node: bundle.to_bytes(node) for node in bundle.pipeline.devices}
         messages = dict(_messages(bundle, generation, sites, shares, signer))
-        topics, cluster = Topics(bundle.pipeline.name), KafkaCluster.from_address(kafka)
+        if sites is None:
+            older = range(max(generation - 64, 1), generation)
+            for part in (topics.part(node, it) for it in older for node in shares):
+                messages |= {it: b"" for it, _ in cut(part, kept.get(part, b""), connection)}
         with closing(KafkaTopic(cluster, topics.kafka_bundles, Counters())) as topic:
-            if sites is None:
-                older, kept = range(max(generation - 64, 1), generation), recorded_offers(topic)
-                for part in (topics.part(node, it) for it in older for node in shares):
-                    messages |= {it: b"" for it, _ in cut(part, kept.get(part, b""), connection)}
             record_offers(topic, messages)
         try:
             retain(messages.items(), connection)
@@ -91,7 +98,13 @@ def _before(latest: LogEntry, bundle_log: BundleLog) -> LogEntry:
     ]
     if not earlier:
         raise UserError("--back: there has been no rollout to go back from.")
-    return max(reversed(earlier), key=lambda entry: entry.generation)
+    before = max(reversed(earlier), key=lambda entry: entry.generation)
+    if before.bundle_id == latest.bundle_id:
+        raise UserError(
+            "--back: the latest rollout left the model as it was, and Kafka keeps one file for "
+            "each model. Roll out the old file instead."
+        )
+    return before
 
 
 def _check_fits(new: Bundle, running: Bundle) -> None:

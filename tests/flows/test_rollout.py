@@ -11,6 +11,8 @@ import xgboost
 from tests import sensors
 from tests.fleet import Feed, Link, Process, Running, assert_same, reading
 from tests.waiting import wait_until
+from thinwire.bundle.bundle import Bundle
+from thinwire.bundle.pipeline import load_pipeline
 from thinwire.factoring.features import features
 from thinwire.factoring.split import split
 from thinwire.flows.bridge import run_bridge
@@ -259,6 +261,18 @@ def test_a_change_of_step_or_devices_is_refused(fleet, change):
     wait_until(it.predictions.finals)
     with pytest.raises(UserError, match=r"a rollout cannot change the (step|devices)"):
         it.roll_out(sensors.bundle(it.old.pipeline.name, **change))
+
+
+def test_the_same_model_at_another_pace_is_a_new_generation(fleet):
+    it = fleet()
+    it.edge("a", Feed(*sensors.messages(ROWS[:30], "a")))
+    wait_until(it.predictions.finals)
+    pipeline = load_pipeline(it.new.pipeline.source | {"max_delay": "5s"})
+    slower = Bundle(pipeline, it.new.parts, it.new.cloud)
+    assert slower.id == it.new.id
+    assert [it.roll_out(one)["generation"] for one in (it.new, slower, slower)] == [1, 2, 2]
+    with pytest.raises(UserError, match="Roll out the old file"):
+        it.roll_out(slower, back=True)
 
 
 def test_a_device_s_share_holds_neither_the_head_nor_other_devices():
