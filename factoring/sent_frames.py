@@ -14,7 +14,8 @@ from thinwire.factoring.table import FeatureTable
 from thinwire.operators.blocks import Evidence, Ints, Partials, Run
 from thinwire.operators.frames.framer import FramedRun
 from thinwire.operators.frames.trigger import Trigger
-from thinwire.runtime.store import DiskJoinStore, Store
+from thinwire.runtime.join_store import DiskJoinStore
+from thinwire.runtime.store import Store
 
 
 def steady_frames(

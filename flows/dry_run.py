@@ -10,7 +10,7 @@ import numpy as np
 from bytewax.dataflow import Dataflow
 
 from thinwire.bundle.bundle import BundleLike, load_bundle
-from thinwire.edge.nodes.node_set import Recorded
+from thinwire.edge.nodes.device_set import Recorded
 from thinwire.edge.readings.parser import Reading
 from thinwire.edge.readings.preview import Preview
 from thinwire.flows.device_steps.arrivals import ArrivalSource

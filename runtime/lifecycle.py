@@ -27,7 +27,7 @@ STOP_WITHIN_S = 15.0
 AT_ONCE = datetime(1900, 1, 1, tzinfo=UTC)
 """The `next_awake` of every source that Bytewax runs. Any other, even None, is a time on the wall
 clock, so a step back of that clock would stop the job for as long."""
-_IDLE = timedelta(milliseconds=5)
+_IDLE_S = 0.005
 
 log = logging.getLogger(__name__)
 _watched: list[Counters] = []
@@ -41,17 +41,12 @@ def read_clocks() -> Now:
     return Now(time.time_ns(), time.monotonic_ns())
 
 
-def rest(seconds: float = _IDLE.total_seconds()) -> None:
+def rest(seconds: float = _IDLE_S) -> None:
     """Pause a job, by default for as long as suits a source whose `next_awake` is `AT_ONCE`.
 
     Under faketime 0.9.10, with which people rehearse steps of the clock, `time.sleep` raises.
     """
     threading.Event().wait(seconds)
-
-
-def soon() -> datetime:
-    """When a source of readings looks again. The device flow times that by the monotonic clock."""
-    return datetime.now(UTC) + _IDLE
 
 
 @contextmanager

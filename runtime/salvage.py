@@ -1,10 +1,15 @@
-"""Reading what is left of a damaged SQLite file."""
+"""Opening a store that may be damaged, with what is left of it."""
 
+import os
 import pickle
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, suppress
+from pathlib import Path
 from typing import Any
+
+from thinwire.runtime.counters import Counters
+from thinwire.runtime.store import DamagedState, Store
 
 _TABLES = {"named": "name", "frames": "topic", "shelf": "scope"}
 """Each with a column that has an index, which may tell how many rows there were."""
@@ -12,7 +17,40 @@ _LAST_ROW = 2**63 - 1
 _TRIES_A_STRIDE = 256
 
 
-def is_sound(db: sqlite3.Connection) -> bool:
+def open_mended(path: Path, counters: Counters, *, is_damaged: bool = False) -> Store:
+    """Check a store and open it. A damaged one is kept aside, and what can be read of it is used.
+
+    This is for state that has no other copy. State that can be made again is better made again.
+    """
+    fresh, aside = (path.with_name(f"{path.name}.{it}") for it in ("mending", "damaged"))
+    if fresh.exists() and not path.exists():  # The process died between the two renames below.
+        os.replace(fresh, path)
+    with suppress(DamagedState):
+        store = Store(path)
+        if not is_damaged and _is_sound(store.db):
+            return store
+        store.close()
+    for stale in path.parent.glob(f"{fresh.name}*"):
+        stale.unlink()
+    with closing(Store(fresh)) as store, closing(sqlite3.connect(path)) as damaged:
+        # Without this, SQLite reads nothing of a file that was cut short.
+        with suppress(sqlite3.DatabaseError):
+            damaged.execute("PRAGMA writable_schema = ON")
+        with store.transaction():
+            lost = _copy_readable(damaged, store.db)
+    for journal in (f"{path}-journal", f"{fresh}-journal"):
+        Path(journal).unlink(missing_ok=True)
+    os.replace(path, aside)
+    os.replace(fresh, path)
+    detail = f"it is kept as {aside.name}, and what could be read is in use. Check the disk"
+    if lost:
+        counters.lose("damaged", str(path), detail, sum(lost.values()))
+    else:
+        counters.warn("damaged", f"{path}: it was damaged, with nothing lost; {detail}")
+    return Store(path)
+
+
+def _is_sound(db: sqlite3.Connection) -> bool:
     """Whether every page and every named value can be read."""
     try:
         if db.execute("PRAGMA quick_check(1)").fetchall() != [("ok",)]:
@@ -23,7 +61,7 @@ def is_sound(db: sqlite3.Connection) -> bool:
         return False
 
 
-def copy_readable(damaged: sqlite3.Connection, fresh: sqlite3.Connection) -> dict[str, int]:
+def _copy_readable(damaged: sqlite3.Connection, fresh: sqlite3.Connection) -> dict[str, int]:
     """Copy the rows that can be read. Return, for each table that lost any, at least how many."""
     lost = {}
     for table, indexed in _TABLES.items():

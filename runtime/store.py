@@ -1,22 +1,18 @@
 """A job's state on disk: one SQLite file with named values and what its joins have stored."""
 
-import os
 import pickle
 import sqlite3
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from thinwire.operators.errors import UserError
-from thinwire.operators.join.storage import Changes, Entry
-from thinwire.runtime import salvage
 from thinwire.runtime.counters import Counters
 
 VERSION = 1
-DUE_AT_ONCE = 10_000
 _EXPIRE_EVERY_S = 600.0
 
 # The table "shelf" holds the entries of joins.
@@ -33,7 +29,6 @@ CREATE INDEX IF NOT EXISTS shelf_by_due ON shelf (scope, due) WHERE due IS NOT N
 PRAGMA user_version = {VERSION};
 COMMIT;
 """
-_ENTRIES = "SELECT site, start, stop, due, content FROM shelf WHERE scope = ?"
 
 
 class DiskError(OSError):
@@ -200,88 +195,3 @@ def _unusable(path: Path | None, error: Exception) -> UserError:
             "folder with --state."
         )
     return UserError(f"{path}: cannot keep state here: {error}. Name another folder with --state.")
-
-
-def open_mended(path: Path, counters: Counters, *, is_damaged: bool = False) -> Store:
-    """Check a store and open it. A damaged one is kept aside, and what can be read of it is used.
-
-    This is for state that has no other copy. State that can be made again is better made again.
-    """
-    fresh, aside = (path.with_name(f"{path.name}.{it}") for it in ("mending", "damaged"))
-    if fresh.exists() and not path.exists():  # The process died between the two renames below.
-        os.replace(fresh, path)
-    with suppress(DamagedState):
-        store = Store(path)
-        if not is_damaged and salvage.is_sound(store.db):
-            return store
-        store.close()
-    for stale in path.parent.glob(f"{fresh.name}*"):
-        stale.unlink()
-    with closing(Store(fresh)) as store, closing(sqlite3.connect(path)) as damaged:
-        # Without this, SQLite reads nothing of a file that was cut short.
-        with suppress(sqlite3.DatabaseError):
-            damaged.execute("PRAGMA writable_schema = ON")
-        with store.transaction():
-            lost = salvage.copy_readable(damaged, store.db)
-    for journal in (f"{path}-journal", f"{fresh}-journal"):
-        Path(journal).unlink(missing_ok=True)
-    os.replace(path, aside)
-    os.replace(fresh, path)
-    detail = f"it is kept as {aside.name}, and what could be read is in use. Check the disk"
-    if lost:
-        counters.lose("damaged", str(path), detail, sum(lost.values()))
-    else:
-        counters.warn("damaged", f"{path}: it was damaged, with nothing lost; {detail}")
-    return Store(path)
-
-
-class DiskJoinStore:
-    """One join's share of a store. `scope` changes whenever the meaning of its partials does."""
-
-    def __init__(self, store: Store, scope: str) -> None:
-        self._store = store
-        self._db, self._explaining = store.db, store.explaining
-        self.scope = scope
-
-    def beside(self, name: str) -> "DiskJoinStore":
-        """Return a share for what belongs with this join, but is not part of it."""
-        return DiskJoinStore(self._store, f"{self.scope}/{name}")
-
-    def touching(self, site: str, start: int, stop: int) -> list[Entry]:
-        entries = []
-        query = f"{_ENTRIES} AND site = ? AND stop >= ? ORDER BY stop"
-        # Entries are disjoint, so the first that starts too late ends the search.
-        with self._explaining, closing(self._db.execute(query, (self.scope, site, start))) as rows:
-            for row in rows:
-                if row[1] > stop:
-                    break
-                entries.append(Entry(*row))
-        return entries
-
-    def beyond(self, site: str, tick: int) -> bool:
-        query = f"{_ENTRIES} AND site = ? AND stop > ? LIMIT 1"
-        with self._explaining:
-            return self._db.execute(query, (self.scope, site, tick)).fetchone() is not None
-
-    def due(self, now: float) -> list[Entry]:
-        query = f"{_ENTRIES} AND due <= ? ORDER BY due LIMIT {DUE_AT_ONCE}"
-        with self._explaining:
-            return [Entry(*row) for row in self._db.execute(query, (self.scope, now))]
-
-    def has_due(self) -> bool:
-        """Whether anything will fall due."""
-        query = f"{_ENTRIES} AND due IS NOT NULL LIMIT 1"
-        with self._explaining:
-            return self._db.execute(query, (self.scope,)).fetchone() is not None
-
-    def apply(self, changes: Changes) -> None:
-        """Write a join's changes, inside the caller's transaction."""
-        age_s = self._store.age_s
-        self._db.executemany(
-            "DELETE FROM shelf WHERE scope = ? AND site = ? AND stop = ?",
-            [(self.scope, site, stop) for site, _, stop, _, _ in changes.removed],
-        )
-        self._db.executemany(
-            "INSERT INTO shelf VALUES (?, ?, ?, ?, ?, ?, ?)",
-            [(age_s, self.scope, *entry) for entry in changes.added],
-        )

@@ -10,6 +10,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
+from datetime import UTC, datetime, timedelta
 from queue import SimpleQueue
 from urllib.parse import urlsplit
 
@@ -18,7 +19,6 @@ import pytest
 from bytewax.inputs import DynamicSource, StatelessSourcePartition
 
 from thinwire.runtime.counters import Counters
-from thinwire.runtime.lifecycle import soon
 from thinwire.transport.kafka.cluster import KafkaCluster
 from thinwire.transport.kafka.reader import KafkaReader
 
@@ -135,7 +135,7 @@ class Feed(DynamicSource, StatelessSourcePartition):
         return batch
 
     def next_awake(self):
-        return soon() if self._queue.empty() else None
+        return datetime.now(UTC) + timedelta(milliseconds=5) if self._queue.empty() else None
 
 
 class Link:

@@ -7,7 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -25,7 +25,6 @@ from thinwire.flows.cloud import run_cloud
 from thinwire.flows.device import run_edge
 from thinwire.infra.servers.kafka import Kafka
 from thinwire.infra.servers.mosquitto import Mosquitto
-from thinwire.runtime.lifecycle import soon
 
 KBIT_S = 200
 SPEED = 5
@@ -65,7 +64,7 @@ class _Sensor(DynamicSource[Any], StatelessSourcePartition[Any]):
         return [self._rows[given]]
 
     def next_awake(self) -> datetime:
-        return soon()
+        return datetime.now(UTC) + timedelta(milliseconds=5)
 
 
 def over_real_link(bundle: Bundle, always: bool) -> Measured:

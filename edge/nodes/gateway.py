@@ -15,7 +15,7 @@ from thinwire.operators.join.join import Join, Joined, silent_run, stack
 from thinwire.operators.join.lacking import stack_lacking
 from thinwire.operators.join.leases import Timing
 from thinwire.operators.join.quiet_inputs import Pace, Preview, QuietInputs
-from thinwire.runtime.store import DiskJoinStore
+from thinwire.runtime.join_store import DiskJoinStore
 
 
 class Gateway:

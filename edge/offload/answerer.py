@@ -17,7 +17,7 @@ from thinwire.operators.models.shared import SharedHead
 from thinwire.operators.models.tree_walk import PlainTrees
 from thinwire.operators.models.trees import TreeHead
 from thinwire.operators.offload.policy import Signals
-from thinwire.runtime.store import DiskJoinStore
+from thinwire.runtime.join_store import DiskJoinStore
 
 _EVIDENCE = {True: bytes([Evidence.PRESENT]), False: bytes([Evidence.ABSENT])}
 

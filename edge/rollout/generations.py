@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from thinwire.bundle.bundle import Bundle, parse_bundle
 from thinwire.edge.nodes.device import Reached
-from thinwire.edge.nodes.node_set import Frames, NodeSet, Recorded, stored_sites
+from thinwire.edge.nodes.device_set import Recorded, stored_sites
+from thinwire.edge.nodes.node_set import Frames, NodeSet
 from thinwire.edge.offload.answerer import AnswerHandler
 from thinwire.edge.readings.parser import Parser
 from thinwire.edge.rollout.restarts import Restarts, Shares
@@ -81,7 +82,7 @@ class Generations:
         """For each site, its generations and the first tick from which each is right."""
         for site, generations in self.live.items():
             for generation in generations:
-                self._node_set(generation).wake([site], now)
+                self._node_set(generation).devices.wake([site], now)
         self.sites_left = self._close_other_sites(stored, now)
         """Those that are no longer served, but whose last frames have yet to be made."""
         if self._restarts.formers:
@@ -100,7 +101,7 @@ class Generations:
 
     @property
     def changed(self) -> bool:
-        return self.must_save or any(node_set.changed for node_set in self.node_sets)
+        return self.must_save or any(node_set.devices.changed for node_set in self.node_sets)
 
     @property
     def must_save(self) -> bool:
@@ -186,7 +187,7 @@ class Generations:
     def can_adopt(self, site: str) -> bool:
         """After a restart, how far a site's readings have come shows only with the next one."""
         running = self._node_sets[max(self.live[site])]
-        return not self._restarted or site in self._reached or running.is_live(site)
+        return not self._restarted or site in self._reached or running.devices.is_live(site)
 
     def check(self, delivered: Delivered) -> None:
         """Raise whatever would stop these nodes from running a bundle."""
@@ -203,12 +204,11 @@ class Generations:
             self._delivered[generation] = delivered
             self._unsaved[f"bundle/{generation}"] = delivered[:]
         live, reached = self.live[site], self._reached.get(site)
-        if reached is None:
+        old, new = self._node_sets[max(live)].devices, self._node_set(generation).devices
+        if reached is None and old.is_live(site):
             # With no reading since the start, only values that are held can be going on.
-            step = to_ticks(now.wall_ns, self.base.pipeline.step_ns) + 1
-            reached = Reached(step, live=True) if self._node_sets[max(live)].is_live(site) else None
-        node_set = self._node_set(generation)
-        begins = reached and node_set.succeed(self._node_sets[max(live)], site, reached, now)
+            reached = old.heard_to(site, now)
+        begins = reached and new.succeed(old, site, reached, now)
         live[generation] = ALWAYS if begins is None else begins + delivered.look_back - 1
         for surplus in sorted(live)[1 : 1 - MOST_AT_ONCE]:
             self._leave(site, surplus, ALWAYS)
@@ -284,8 +284,8 @@ class Generations:
         for generation in {0, *(it for live in stored.values() for it in live)}:
             for site in stored_sites(self._store, self._restarts.label(generation)) | waiting:
                 if site not in self.live and generation in stored.get(site, [0]):
-                    self._node_set(generation).wake([site], now)
-                    self._node_set(generation).dismiss(site)
+                    self._node_set(generation).devices.wake([site], now)
+                    self._node_set(generation).devices.dismiss(site)
                     left.add(site)
         return left - self.live.keys()
 
@@ -293,7 +293,7 @@ class Generations:
         return self._make(assembled(shares), list(shares), generation, label)
 
     def _leave(self, site: str, generation: int, tick: int) -> None:
-        if self._node_sets[generation].retire(site, tick):
+        if self._node_sets[generation].devices.retire(site, tick):
             del self.live[site][generation]
             self._unsaved[f"generations/{site}"] = self.live[site]
             self._note_running()

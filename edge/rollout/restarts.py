@@ -12,7 +12,8 @@ from typing import Any
 from thinwire.bundle import archive
 from thinwire.bundle.bundle import Bundle
 from thinwire.edge.nodes.device import Reached
-from thinwire.edge.nodes.node_set import NodeSet, stored_sites
+from thinwire.edge.nodes.device_set import stored_sites
+from thinwire.edge.nodes.node_set import NodeSet
 from thinwire.operators.live.clocks import Now
 from thinwire.runtime.counters import Counters
 from thinwire.runtime.store import Store
@@ -100,14 +101,14 @@ class Restarts:
             old = former.node_set
             can_follow = not old.generation and _grid(old.bundle) == _grid(heir.bundle)
             for site, end in list(former.ends.items()):
-                old.wake([site], now)
-                old.dismiss(site, keep=heir.nodes if can_follow and site in sites else ())
-                if not old.is_reading(site):
+                old.devices.wake([site], now)
+                old.devices.dismiss(site, keep=heir.nodes if can_follow and site in sites else ())
+                if not old.devices.is_reading(site):
                     del former.ends[site]
                     self._note()
                 elif end is not None:
-                    old.end_at(site, end)
-                elif reached := old.heard_to(site, now):
+                    old.devices.end_at(site, end)
+                elif reached := old.devices.heard_to(site, now):
                     self._hand_over(former, heir, site, reached, now)
 
     def note_recorded(self, heir: NodeSet, site: str, step: int, now: Now) -> None:
@@ -120,8 +121,8 @@ class Restarts:
         """Stop the former devices whose successors have begun."""
         for former in self.formers:
             for site, end in list(former.ends.items()):
-                old = former.node_set
-                if end is not None and (began := heir.began(site)) is not None:
+                old = former.node_set.devices
+                if end is not None and (began := heir.devices.began(site)) is not None:
                     end = min(end, began)
                 # If the readings have ended, there may be more after the next start.
                 if end is not None and old.is_reading(site) and old.retire(site, end):
@@ -143,9 +144,9 @@ class Restarts:
     def _hand_over(
         self, former: Former, heir: NodeSet, site: str, reached: Reached, now: Now
     ) -> None:
-        end = heir.take_over(former.node_set, site, reached, now)
+        end = heir.devices.take_over(former.node_set.devices, site, reached, now)
         if end is None:
-            former.node_set.dismiss(site)
+            former.node_set.devices.dismiss(site)
             del former.ends[site]
         else:
             former.ends[site] = end

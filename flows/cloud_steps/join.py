@@ -23,7 +23,8 @@ from thinwire.operators.join.join import FAULTS, Join, Joined, silent_run
 from thinwire.operators.join.leases import Timing
 from thinwire.operators.join.storage import Changes
 from thinwire.runtime.counters import Counters
-from thinwire.runtime.store import DiskJoinStore, Store
+from thinwire.runtime.join_store import DiskJoinStore
+from thinwire.runtime.store import Store
 from thinwire.transport.kafka.records import DeadLetter
 
 GATHER_S = 0.25

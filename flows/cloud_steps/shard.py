@@ -25,9 +25,10 @@ from thinwire.operators.join.join import Join, Joined
 from thinwire.operators.join.storage import Changes, Entry
 from thinwire.operators.live.clocks import Now
 from thinwire.runtime.counters import Counters
+from thinwire.runtime.join_store import DiskJoinStore
 from thinwire.runtime.lifecycle import read_clocks
 from thinwire.runtime.retention import revising_s
-from thinwire.runtime.store import DiskJoinStore, Store
+from thinwire.runtime.store import Store
 from thinwire.transport.kafka.records import CaughtUp, DeadLetter, SiteNote
 
 VERSION = 1

@@ -17,7 +17,8 @@ from thinwire.operators.errors import BadData
 from thinwire.operators.frames.header import TICK_LIMIT, generation_of, peek
 from thinwire.operators.join.storage import MARSHAL_VERSION, Changes, Entry
 from thinwire.runtime.counters import Counters
-from thinwire.runtime.store import DiskJoinStore, Store
+from thinwire.runtime.join_store import DiskJoinStore
+from thinwire.runtime.store import Store
 from thinwire.transport.kafka.records import DeadLetter
 
 MOST_BYTES = 256 * 10**6

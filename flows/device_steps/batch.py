@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from thinwire.edge.nodes.device import Device, Features, Ticks
-from thinwire.edge.nodes.node_set import Frames, NodeSet, Recorded
+from thinwire.edge.nodes.device_set import Recorded
+from thinwire.edge.nodes.node_set import Frames, NodeSet
 from thinwire.edge.readings.receive import Heard
 from thinwire.edge.uplink.outbox import Frame
 from thinwire.operators.frames.framer import FramedRun

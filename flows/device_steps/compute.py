@@ -1,7 +1,8 @@
 """The steps from a source's items to each device's partials: parse, ticks, features, encode."""
 
 from thinwire.edge.nodes.device import Device, Ticks
-from thinwire.edge.nodes.node_set import NodeSet, Recorded
+from thinwire.edge.nodes.device_set import Recorded
+from thinwire.edge.nodes.node_set import NodeSet
 from thinwire.edge.readings.receive import hear
 from thinwire.edge.readings.recorder import Recorder
 from thinwire.edge.rollout.generations import Generations
@@ -60,13 +61,13 @@ def close_ticks(generations: Generations, batch: Batch) -> None:
 
     for node_set, reading in batch.readings:
         if isinstance(reading, Recorded):
-            add(node_set, node_set.read(reading, now))
+            add(node_set, node_set.devices.read(reading, now))
         else:
-            node_set.hear(*reading)
+            node_set.devices.hear(*reading)
     for node_set in generations.node_sets:
-        add(node_set, node_set.close_due(now))
+        add(node_set, node_set.devices.close_due(now))
         if batch.ended:
-            add(node_set, node_set.close_all(now))
+            add(node_set, node_set.devices.close_all(now))
         batch.received += [(node_set, notice) for notice in node_set.take_notices()]
     batch.devices += works.values()
 

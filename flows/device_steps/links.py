@@ -53,7 +53,7 @@ def receive(
 
     if unix_s := links.uplink.unix_time(batch.now.monotonic_ns / 1e9):
         for node_set in generations.node_sets:
-            node_set.tell_time(int(unix_s * 1e9), batch.now)
+            node_set.devices.tell_time(int(unix_s * 1e9), batch.now)
     if links.children:
         links.children.pass_to(accept)
     inbox = links.uplink.inbox

@@ -17,7 +17,8 @@ from thinwire.edge.uplink.outbox import Outbox
 from thinwire.operators.errors import UserError
 from thinwire.runtime.counters import Counters
 from thinwire.runtime.lifecycle import STATE_FOLDER
-from thinwire.runtime.store import DiskError, Store, open_mended
+from thinwire.runtime.salvage import open_mended
+from thinwire.runtime.store import DiskError, Store
 from thinwire.transport.mqtt.connection import MqttBroker
 from thinwire.transport.topics import escape, sender_of
 

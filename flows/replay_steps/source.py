@@ -15,7 +15,7 @@ from bytewax.inputs import FixedPartitionedSource, StatefulSourcePartition
 
 from thinwire.bundle.bundle import Part
 from thinwire.bundle.pipeline import Pipeline
-from thinwire.edge.nodes.node_set import Recorded
+from thinwire.edge.nodes.device_set import Recorded
 from thinwire.operators.blocks import Readings
 from thinwire.operators.errors import UserError, suggest
 from thinwire.operators.features.channels import Channel

@@ -19,7 +19,7 @@ from tests.flows.test_jobs import ROWS, SITES, site  # noqa: F401
 from tests.stepping import Nodes
 from tests.waiting import wait_until
 from thinwire.bundle.pipeline import load_pipeline
-from thinwire.edge.nodes.node_set import Recorded
+from thinwire.edge.nodes.device_set import Recorded
 from thinwire.edge.rollout.generations import assembled
 from thinwire.factoring.split import split
 from thinwire.factoring.train import train

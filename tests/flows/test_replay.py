@@ -12,7 +12,7 @@ from bytewax.testing import TestingSource
 from benchmarks import workload
 from tests import sensors
 from tests.stepping import Nodes
-from thinwire.edge.nodes.node_set import Recorded
+from thinwire.edge.nodes.device_set import Recorded
 from thinwire.flows.cloud_steps.catalogue import Catalogue
 from thinwire.flows.replay import predict_finite, replay
 from thinwire.flows.replay_steps.results import ReplayResults

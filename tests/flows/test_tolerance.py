@@ -13,7 +13,7 @@ from tests.factoring.neural.tiny import quick_compilation  # noqa: F401
 from tests.stepping import Nodes
 from thinwire.bundle.bundle import parse_bundle
 from thinwire.bundle.pipeline import load_pipeline
-from thinwire.edge.nodes.node_set import Recorded
+from thinwire.edge.nodes.device_set import Recorded
 from thinwire.factoring.split import split
 from thinwire.factoring.table import feature_table
 from thinwire.factoring.train import train
@@ -22,7 +22,8 @@ from thinwire.operators.blocks import Evidence, Readings
 from thinwire.operators.join.join import Join, silent_run, stack
 from thinwire.operators.join.leases import Timing
 from thinwire.operators.live.clocks import Now
-from thinwire.runtime.store import DiskJoinStore, Store
+from thinwire.runtime.join_store import DiskJoinStore
+from thinwire.runtime.store import Store
 from thinwire.transport.notices import is_notice
 
 ROWS = sensors.rows()

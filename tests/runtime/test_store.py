@@ -7,7 +7,8 @@ import pytest
 
 from thinwire.runtime.counters import Counters
 from thinwire.runtime.monitor import problems
-from thinwire.runtime.store import DamagedState, DiskError, Store, open_mended
+from thinwire.runtime.salvage import open_mended
+from thinwire.runtime.store import DamagedState, DiskError, Store
 
 PAGE = 4096
 FRAMES = {n: (f"p/site/n{n % 3}", random.Random(n).randbytes(100)) for n in range(1, 1001)}

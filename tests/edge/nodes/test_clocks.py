@@ -56,7 +56,7 @@ class Live:
         for _ in range(round(seconds / step) if step else 1):
             self.time += step
             for node_set in self.nodes.generations.node_sets if self.is_told else ():
-                node_set.tell_time(round((self.time + self.far_offset) * 1e9), self.now)
+                node_set.devices.tell_time(round((self.time + self.far_offset) * 1e9), self.now)
             frames = [it for some in self.nodes.step(self.now) for it in some.payloads if it[0]]
             for whole in self.bundle.node("a").frames.unpack(frames):
                 for run in whole.pieces():

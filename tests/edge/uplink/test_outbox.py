@@ -20,8 +20,9 @@ from thinwire.flows.device_steps.links import Links
 from thinwire.operators.errors import BadData, UserError
 from thinwire.operators.join.storage import Changes, Entry
 from thinwire.runtime.counters import Counters
+from thinwire.runtime.join_store import DiskJoinStore
 from thinwire.runtime.lifecycle import read_clocks
-from thinwire.runtime.store import DiskJoinStore, Store
+from thinwire.runtime.store import Store
 from thinwire.transport.far_end import FarEnd
 from thinwire.transport.mqtt.connection import MqttBroker, MqttConnection
 from thinwire.transport.topics import Topics, escape, sender_of

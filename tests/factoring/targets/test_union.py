@@ -41,7 +41,8 @@ from thinwire.operators.models.linear import SumEncoder
 from thinwire.operators.models.shared import SharedEncoder, SharedMerger
 from thinwire.recordings.simulator import simulate, simulated_pipeline
 from thinwire.runtime.counters import Counters
-from thinwire.runtime.store import DiskJoinStore, Store
+from thinwire.runtime.join_store import DiskJoinStore
+from thinwire.runtime.store import Store
 
 CHAIN = {"b": "a", "c": "b"}
 

@@ -16,7 +16,8 @@ from tests.waiting import wait_until
 from thinwire.flows.device import run_edge
 from thinwire.flows.device_steps import state_folder
 from thinwire.operators.frames.format import frame_id
-from thinwire.runtime.store import DamagedState, Store, open_mended
+from thinwire.runtime.salvage import open_mended
+from thinwire.runtime.store import DamagedState, Store
 from thinwire.transport.mqtt.connection import MqttBroker, MqttConnection
 from thinwire.transport.notices import is_notice
 from thinwire.transport.topics import RECEIPTS, Topics, sender_of

@@ -9,7 +9,7 @@ from sklearn.linear_model import Ridge
 
 from tests import sensors
 from tests.stepping import Nodes
-from thinwire.edge.nodes.node_set import Recorded
+from thinwire.edge.nodes.device_set import Recorded
 from thinwire.edge.rollout import waiting_frames
 from thinwire.factoring.split import split_table
 from thinwire.factoring.table import feature_table

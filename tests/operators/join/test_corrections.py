@@ -11,7 +11,8 @@ from thinwire.operators.join.history import History, lagged
 from thinwire.operators.join.join import Join, silent_run, stack
 from thinwire.operators.join.leases import Timing
 from thinwire.operators.join.revisions import revision
-from thinwire.runtime.store import DiskJoinStore, Store
+from thinwire.runtime.join_store import DiskJoinStore
+from thinwire.runtime.store import Store
 
 _, SILENT, ABSENT, PRESENT = Evidence
 SILENCE = np.zeros((1, 1), np.uint8)

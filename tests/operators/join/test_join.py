@@ -9,7 +9,8 @@ from thinwire.operators.blocks import Evidence, Run
 from thinwire.operators.join.history import History, lagged
 from thinwire.operators.join.join import Join, silent_run, stack
 from thinwire.operators.join.leases import Timing
-from thinwire.runtime.store import DiskJoinStore, Store
+from thinwire.runtime.join_store import DiskJoinStore
+from thinwire.runtime.store import Store
 
 ASSUMED, SILENT, ABSENT, PRESENT = Evidence
 SILENCE = np.zeros((1, 1), np.uint8)
