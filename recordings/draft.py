@@ -226,6 +226,10 @@ def _as_globs(channels: list[str], columns: list[tuple[str, str]]) -> list[str]:
 def _notes(recording: Recording, keys: Mapping[str, Guess]) -> Iterator[str]:
     if recording.is_zoneless:
         yield "The times have no zone and count as UTC. If they are local, set recording.time_zone."
+    if "value" in keys:
+        others = {name for layout in recording.layouts for name in layout.others}
+        if unread := sorted(others - {keys["value"].value, *recording.columns}):
+            yield f"Not read, even if they give a unit or a quality: {', '.join(unread)}."
     if "target" not in keys:
         yield "To train or score, set recording.target and take that column out of the devices."
     yield from (remark for layout in recording.layouts for remark in layout.table.remarks)

@@ -2,20 +2,21 @@
 
 A `table` gives cells, its `layout` gives each row a site, a time and an origin, and `cells` turns
 text into numbers. Rows that are already wide and in order go straight out; all others pass through
-the `spool` and `widen`.
+`sort` and `widen`.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import polars as pl
 
 from thinwire.bundle.recording_spec import RecordingSpec
-from thinwire.operators.blocks import Floats, Ints, Readings
+from thinwire.operators.blocks import Readings
 from thinwire.operators.errors import UserError
 from thinwire.operators.features.channels import Channel
 from thinwire.recordings.columns.cells import (
@@ -28,13 +29,19 @@ from thinwire.recordings.columns.cells import (
 from thinwire.recordings.columns.layout import Chunk, Origin, TableLayout
 from thinwire.recordings.columns.times import settle_date_order
 from thinwire.recordings.edge_records import with_kept
-from thinwire.recordings.ordering.spool import Spool
+from thinwire.recordings.ordering.spool import sort
 from thinwire.recordings.ordering.survey import Survey
-from thinwire.recordings.ordering.to_blocks import count_overwritten, stack, stretches, widen
+from thinwire.recordings.ordering.to_blocks import (
+    refusing_overwrites,
+    slotted,
+    stack,
+    stretches,
+    widen,
+)
 from thinwire.recordings.rules.times import USUAL_NAMES
-from thinwire.recordings.rules.values import ValueReader, fold
+from thinwire.recordings.rules.values import Names, ValueReader, fold
 from thinwire.recordings.tables.sources import RecordingsLike, open_tables
-from thinwire.recordings.tables.table import ROW, Names, Table, hint
+from thinwire.recordings.tables.table import ROW, Table, hint
 
 __all__ = ["Recording", "RecordingStatistics", "RecordingsLike", "open_recording"]
 
@@ -122,7 +129,7 @@ class Recording:
                     if it.columns[0].lower() not in USUAL_NAMES or it.columns[1:]
                 },
                 "time_format": {None if it.is_plain else it.format for it in clocks},
-                "time_zone": {it.zone for it in clocks},
+                "time_zone": {None if it.zone == "+00:00" else it.zone for it in clocks},
             }
             unstated = (key for key in found if not getattr(self._spec, key))
             keys = {
@@ -199,62 +206,45 @@ class Recording:
         Without `repeats`, it is an error if many readings would replace another of the same time.
         """
         blocks = self._blocks(channels, [self.require(channel.name) for channel in channels])
-        return blocks if repeats else self._refusing_overwrites(blocks, channels)
-
-    def _refusing_overwrites(
-        self, blocks: Iterator[Readings], channels: Sequence[Channel]
-    ) -> Iterator[Readings]:
-        lost, rows = np.zeros(len(channels), int), 0
-        for block in blocks:
-            lost, rows = lost + count_overwritten(block), rows + len(block.times_ns)
-            yield block
-        for channel, count in zip(channels, lost, strict=True):
-            if (
-                count > max(10, rows // 20)
-                and channel.combine == "latest"
-                and not channel.categories
-            ):
-                raise UserError(
-                    f'{self.label}: {count:,} readings of "{channel.name}" would be overwritten by '
-                    "others of the same time. If a column tells their series apart, name it in "
-                    "recording.device or recording.site. If they are one series, give the channel "
-                    'combine = "mean" or "max", or use recording.rate in place of the times.'
-                )
+        return blocks if repeats else refusing_overwrites(blocks, channels, self.label)
 
     def _blocks(self, channels: Sequence[Channel], columns: list[str]) -> Iterator[Readings]:
         names = tuple(channel.name for channel in channels)
-        held = [
-            [index for index, column in enumerate(columns) if column in group]
-            for group in self._groups
-        ]
+        held = [[at for at, it in enumerate(columns) if it in group] for group in self._groups]
         places = np.full((max(map(len, held)), len(held)), -1)
         for group, indices in enumerate(held):
             places[: len(indices), group] = indices
         readers: dict[tuple[str, int], CellReader] = {}
 
-        def read(layout: TableLayout, feed: _Feed, chunk: Chunk) -> list[pl.Series]:
-            slots, rows = [], chunk.cells[ROW]
+        def read(layout: TableLayout, feed: _Feed, chunk: Chunk) -> pl.DataFrame:
+            slots, label, rows = [], layout.table.label, chunk.cells[ROW]
             for index in held[feed.group]:
-                source, key = feed.columns[columns[index]], (layout.table.label, index)
-                if key not in readers:
-                    where = partial(_where, layout.table.label, source, columns[index])
-                    decimal = layout.decimal(source, columns[index])
+                source = feed.columns[name := columns[index]]
+                if (label, index) not in readers:
+                    decimal = layout.decimal(source, name)
                     rules = ValueReader(channels[index].categories, self._spec.missing, decimal)
-                    readers[key] = CellReader(where, rules)
-                slots.append(readers[key].read(chunk.cells[source], rows))
-            return slots
+                    readers[label, index] = CellReader(partial(_where, label, source, name), rules)
+                slots.append(readers[label, index].read(chunk.cells[source], rows))
+            return slotted(chunk.keys, feed.group, slots, len(places))
 
-        texts = {
-            name for name, it in zip(columns, channels, strict=True) if it.categories is not None
-        }
-        for keys, groups, slots in self._sorted(
-            self._chunks(set(columns), texts), read, len(places)
-        ):
-            for stretch in stretches(keys, groups, slots):
-                blocks = stack(stretch) if len(held) == 1 else widen(stretch, places, names)
-                any_gone = any(reader.saw_gone for reader in readers.values())
-                for times, values in blocks:
-                    yield _readings(stretch.site, times, names, values, any_gone)
+        texts = {columns[at] for at, it in enumerate(channels) if it.categories is not None}
+        frames: Iterator[pl.DataFrame] = (
+            pl.concat([read(layout, *part) for part in parts], how="vertical_relaxed")
+            for layout, parts in self._chunks(set(columns), texts)
+        )
+        if not self._survey.in_order or len(held) > 1 or max(map(len, self._feeds)) > 1:
+            keys = (chunk.keys for layout in self.layouts for chunk in layout.chunks((), ()))
+            frames = (it.cast({pl.Float32: pl.Float64}) for it in frames)
+            frames = sort(frames, keys, self._survey.rows * (8 * len(places) + 28))
+        for stretch in chain.from_iterable(map(stretches, frames)):
+            any_gone = any(reader.saw_gone for reader in readers.values())
+            for times, values in (
+                stack(stretch) if len(held) == 1 else widen(stretch, places, names)
+            ):
+                gone = find_gone(values) if any_gone else None
+                if gone is not None:
+                    values[gone] = np.nan
+                yield Readings(stretch.site, times, names, values, gone if np.any(gone) else None)
         for (label, index), reader in readers.items():
             if reader.unseen:
                 self._unseen[f"{label} {names[index]}"] = reader.unseen
@@ -262,40 +252,18 @@ class Recording:
                     f'{reader.unseen:,} readings of "{names[index]}" are of unseen categories.'
                 )
 
-    def _sorted(
-        self,
-        chunks: Iterator[tuple[TableLayout, _Feed, Chunk]],
-        read: Callable[[TableLayout, _Feed, Chunk], list[pl.Series]],
-        width: int,
-    ) -> Iterator[tuple[pl.DataFrame, Ints, list[pl.Series]]]:
-        if self._survey.in_order and len(self._groups) == 1:
-            for layout, feed, chunk in chunks:
-                yield chunk.keys, np.zeros(chunk.keys.height, np.int64), read(layout, feed, chunk)
-            return
-        with Spool() as spool:
-            for layout, feed, chunk in chunks:
-                slots = [slot.cast(pl.Float64) for slot in read(layout, feed, chunk)]
-                slots += [pl.Series(np.full(chunk.keys.height, np.nan))] * (width - len(slots))
-                groups = pl.Series("group", np.full(chunk.keys.height, feed.group, np.int32))
-                numbered = (slot.alias(str(index)) for index, slot in enumerate(slots))
-                spool.add(pl.DataFrame([chunk.keys["site"], chunk.keys["time"], groups, *numbered]))
-            for rows in spool.sorted():
-                yield rows, rows["group"].to_numpy(), rows.get_columns()[3:]
-
     def _chunks(
         self, columns: set[str], spelt: set[str]
-    ) -> Iterator[tuple[TableLayout, _Feed, Chunk]]:
-        """Yield the cells of `columns`. Numbers in those of `spelt` stay as they were written."""
+    ) -> Iterator[tuple[TableLayout, list[tuple[_Feed, Chunk]]]]:
+        """Yield the cells of `columns` by feed. Numbers in `spelt` stay as they were written."""
         for layout, feeds in zip(self.layouts, self._feeds, strict=True):
             pairs = [pair for feed in feeds.values() for pair in feed.columns.items()]
             sources = [source for name, source in pairs if name in columns]
-            for whole in layout.chunks(
-                sources, {source for name, source in pairs if name in spelt}
-            ):
-                for origin, chunk in layout.parted(whole):
-                    if origin not in feeds:
-                        raise UserError(f"{layout.table.label} changed while it was being read.")
-                    yield layout, feeds[origin], chunk
+            for whole in layout.chunks(sources, {it for name, it in pairs if name in spelt}):
+                parts = dict(layout.parted(whole))
+                if not parts.keys() <= feeds.keys():
+                    raise UserError(f"{layout.table.label} changed while it was being read.")
+                yield layout, [(feeds[origin], chunk) for origin, chunk in parts.items()]
 
     def _name_feeds(self, layout: TableLayout, origins: Collection[Origin]) -> dict[Origin, _Feed]:
         feeds, earlier = {}, Names(self._dtypes)
@@ -329,24 +297,14 @@ class Recording:
 
     def _profile(self, columns: set[str], declared: set[str]) -> dict[str, Profile]:
         profiles: dict[str, Profile] = defaultdict(Profile)
-        for layout, feed, chunk in self._chunks(columns, declared):
-            for name in columns & feed.columns.keys():
-                cells, decimal = (
-                    chunk.cells[feed.columns[name]],
-                    layout.decimal(feed.columns[name], name),
-                )
-                profiles[name].add(cells, self._spec.missing, decimal, name in declared)
+        for layout, parts in self._chunks(columns, declared):
+            for feed, chunk in parts:
+                for name in columns & feed.columns.keys():
+                    cells = chunk.cells[source := feed.columns[name]]
+                    decimal = layout.decimal(source, name)
+                    profiles[name].add(cells, self._spec.missing, decimal, name in declared)
         return profiles
 
 
 def _where(label: str, column: str, channel: str, row: int) -> str:
     return f'{label}: row {row}, column "{column}"' + f' ("{channel}")' * (channel != column)
-
-
-def _readings(
-    site: str, times: Ints, names: tuple[str, ...], values: Floats, any_gone: bool
-) -> Readings:
-    if not any_gone or not (gone := find_gone(values)).any():
-        return Readings(site, times, names, values)
-    values[gone] = np.nan
-    return Readings(site, times, names, values, gone)

@@ -28,7 +28,7 @@ def cpu_seconds():
         deque(recording.blocks(channels), 0)
     return time.process_time() - began
 
-least = min(cpu_seconds() for _ in range(3))
+least = min(cpu_seconds() for _ in range(2))
 print(least, int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1024)
 """
 

@@ -15,12 +15,12 @@ from thinwire.edge.readings.times import MessageTimes
 from thinwire.edge.readings.values import FieldReader
 from thinwire.operators.features.channels import Channel
 from thinwire.recordings.rules.times import USUAL_NAMES, epoch_ns
-from thinwire.recordings.rules.values import as_text, fold_name, trimmed
+from thinwire.recordings.rules.values import Names, as_label, as_text, fold_name
 
 ON_ARRIVAL = ("arrival",)
 _NAMES_KEPT = 50_000
 _SHOWN_CHARS = 100
-_PLACE_IN_ARRAY = re.compile(r".*?\.\d+\.(?:values?\.|v\.)?")
+_PLACE_IN_ARRAY = re.compile(r"\.\d+\.")
 
 
 class FieldRoles(NamedTuple):
@@ -51,7 +51,9 @@ class Route:
         self.sensor = sensor
         self._spec = spec = overlay(recording, sensor.spec)
         self._times = MessageTimes(spec)
-        self._other_stamps = MessageTimes(replace(spec, time_format=sensor.spec.time_format))
+        self._other_stamps = MessageTimes(
+            replace(spec, time=(), time_format=sensor.spec.time_format)
+        )
         """For times that are not in the recording's column, and so not in its format."""
         own = {channel.name: channel for channel in channels}
         self._ruled: dict[str, list[FieldReader]] = {}
@@ -61,10 +63,7 @@ class Route:
                 readers.append(FieldReader(own[rule.channel], rule, spec))
         # An item's place in its array changes from message to message, so only its name counts.
         self._placed = {
-            name: rule.field
-            for rule in sensor.rules
-            if (place := _PLACE_IN_ARRAY.match(rule.field))
-            for name in {rule.channel, rule.field[place.end() :]} - {"value", "v"}
+            rule.channel: rule.field for rule in sensor.rules if _PLACE_IN_ARRAY.search(rule.field)
         }
         self._named = {
             name: [FieldReader(channel, Rule(name, name), spec)]
@@ -75,9 +74,7 @@ class Route:
         self.channels = ruled if sensor.rules else list(self._named)
         """Those that go missing when the sensor is offline."""
         self._known = self._named | self._ruled
-        self._folded: dict[str, list[str]] = {}
-        for name in self._known:
-            self._folded.setdefault(fold_name(name), []).append(name)
+        self._names = Names(self._known)
         self._layouts: dict[tuple[object, ...], FieldRoles] = {}
         self._names_kept = 0
 
@@ -104,9 +101,9 @@ class Route:
     def _lay_out(self, record: Record) -> FieldRoles:
         found: dict[str, tuple[int, str]] = {}
         others: dict[str, str] = {}
+        placed = self._placed if record.kind == "item" else {}
         for field in record.fields:
-            placed = self._placed.get(field) if record.kind == "item" else None
-            if match := self._find(record.prefix, placed or str(field)):
+            if match := self._find(record.prefix, placed.get(field) or str(field)):
                 rank, name = match
                 found[name] = min(found.get(name, (rank, field)), (rank, field))
             else:
@@ -127,7 +124,7 @@ class Route:
         return FieldRoles(
             [(reader.channel, field) for field, reader in readers if reader.plain],
             readers,
-            [name for name in found if name in self._named],
+            [it.channel for field, it in readers if it.channel in self._named or field in placed],
             [_full_name(record, field) for field in others.values() if field not in spoken_for],
             stamp,
             stamps,
@@ -145,8 +142,8 @@ class Route:
                 if name in names:
                     return rank, name
         for rank, name in enumerate(spellings, len(spellings)):
-            if len(alike := self._folded.get(fold_name(name), [])) == 1:
-                return rank, alike[0]
+            if alike := self._names.find(name):
+                return rank, alike
         return None
 
     def site(self, record: Record, layout: FieldRoles) -> str | None:
@@ -154,9 +151,7 @@ class Route:
         raw = record.fields[layout.site] if layout.site else None
         if raw is None and record.tags:
             raw = record.tags.get(self._spec.site or "site", record.tags.get("site"))
-        if raw is None:
-            return None
-        return trimmed(raw) if type(raw) is str else as_text(raw).removesuffix(".0")
+        return None if raw is None else as_label(raw)
 
     def time_ns(self, record: Record, layout: FieldRoles, message: Message) -> int | None:
         """Return a record's time, or None if it is the time of arrival."""

@@ -4,7 +4,6 @@ import re
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ from thinwire.edge.readings.mapping import BARE_FIELD, SITE_LEVEL, Mapping, cove
 from thinwire.edge.readings.sources import MAX_MESSAGE_BYTES, Message, too_large
 from thinwire.operators.errors import BadData, UserError
 from thinwire.operators.features.channels import UNTIL_CHANGE, Channel
-from thinwire.recordings.rules.values import as_text, trimmed
+from thinwire.recordings.rules.values import as_label
 from thinwire.transport.topics import escape
 
 MAX_UNPLACED = 200
@@ -58,7 +57,8 @@ class Parser:
         self._routes = [Route(sensor, channels, mapped, recording) for sensor in mapping.sensors]
         self._default = Route(mapping.default, channels, mapped, recording)
         self._recording = recording
-        self._items = replace(mapping.items, time=(*recording.time[:1], *mapping.items.time))
+        stated = [sensor.spec.time for sensor in (*mapping.sensors, mapping.default)]
+        self._items = mapping.items.timed_by([*stated, recording.time])
         self._lasting = frozenset(c.name for c in channels if c.hold_ticks >= UNTIL_CHANGE)
         self._presences: dict[Route, dict[str | None, Presence]] = {}
         self._senders: dict[tuple[str | None, str], str] = {}
@@ -118,7 +118,7 @@ class Parser:
         if self._recording.channel in record.fields and not topic.routes:
             record = self._widen(record)
         if self._recording.device and all(it in record.labels for it in self._recording.device):
-            device = "_".join(trimmed(as_text(record.labels[it])) for it in self._recording.device)
+            device = "_".join(as_label(record.labels[it]) for it in self._recording.device)
             record = record._replace(prefix=f"{device}.")
         claimed = topic.routes and [route for route in topic.routes if route.claims(record)]
         unplaced: list[str] | None = None
@@ -173,7 +173,7 @@ class Parser:
     def _widen(self, record: Record) -> Record:
         """Make a row of a long table, such as entity_id and state, a field of that name."""
         fields = record.fields.copy()
-        name = str(fields.pop(self._recording.channel or ""))
+        name = as_label(fields.pop(self._recording.channel or ""))
         fields[name] = fields.pop(self._recording.value or "", None)
         return record._replace(fields=fields)
 
@@ -191,8 +191,8 @@ class Parser:
             _check_site(site)
         values = self._values(layout, record)
         if not is_first:
-            values = {name: value for name, value in values.items() if name not in layout.by_name}
-        elif layout.by_name and (message.topic or record.series):
+            values = {name: value for name, value in values.items() if name in route.channels}
+        if layout.by_name and (message.topic or record.series):
             self._keep_to_one_sender(site, layout, f"{message.topic or ''} {record.series}", values)
         online = True
         if route.sensor.availability:

@@ -1,12 +1,13 @@
 """The times of live messages. A local time is settled by the clock and by the sensor's last."""
 
 from collections.abc import Hashable
+from contextlib import suppress
 from datetime import timedelta
 
 from thinwire.bundle.recording_spec import RecordingSpec, find_zone
 from thinwire.operators.errors import BadData
 from thinwire.recordings.rules.times import EPOCH, TimeReader, epoch_ns
-from thinwire.recordings.rules.zones import instants_ns
+from thinwire.recordings.rules.zones import instants_ns, zone_stated
 
 _JITTER_NS = 60 * 10**9
 _SENDERS_KEPT = 4096
@@ -17,6 +18,9 @@ class MessageTimes(TimeReader):
 
     def __init__(self, spec: RecordingSpec) -> None:
         self.zones = sorted({zone for _, zone in spec.time_zone})
+        with suppress(BadData):  # The name of the time's field may state a zone, as a heading does.
+            given = self.zones[0] if len(self.zones) == 1 else None
+            self.zones = [it] if (it := zone_stated(" ".join(spec.time), given)) else self.zones
         super().__init__(spec.time_format, find_zone(self.zones[0]) if self.zones else None)
         self._latest: dict[Hashable, tuple[int, int]] = {}
         """Each sender's last local stamp, and how long after the one before it came."""

@@ -28,17 +28,17 @@ def is_scalar(dtype: pl.DataType) -> bool:
     return not (dtype.is_nested() or dtype.is_temporal() or dtype in (pl.Binary, pl.Object))
 
 
-def plain_numbers(cells: pl.DataFrame) -> list[str]:
-    """Return the columns in which every cell is empty, or a number as a program writes it."""
-    lost = cells.cast(pl.Float64, strict=False).null_count().row(0) if cells.width else ()
-    return [own.name for own, nulls in zip(cells, lost, strict=True) if nulls == own.null_count()]
+def as_numbers(texts: pl.Series, decimal: str | None = None) -> pl.Series:
+    """Return a column as Float64 if no cell of it needs a rule, and otherwise as it is."""
+    plain = _plain(texts, decimal) if decimal == "," else texts.cast(pl.Float64, strict=False)
+    return plain if plain.null_count() == texts.null_count() else texts
 
 
 def _plain(texts: pl.Series, decimal: str | None) -> pl.Series:
     """Return the numbers that need no rule, and null for the other cells."""
     if decimal == ",":
-        has_point = texts.str.contains(".", literal=True).fill_null(False)
-        texts = texts.str.replace(",", ".", literal=True).set(has_point, None)
+        # Swapped for a letter, a point spoils its number. polars is quickest with one byte for one.
+        texts = texts.str.replace(".", "x", literal=True).str.replace(",", ".", literal=True)
     plain = texts.cast(pl.Float64, strict=False)
     is_padded = plain.null_count() > texts.null_count() and texts.str.ends_with(" ").any()
     return texts.str.strip_chars().cast(pl.Float64, strict=False) if is_padded else plain

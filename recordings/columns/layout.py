@@ -12,12 +12,12 @@ import polars as pl
 
 from thinwire.bundle.recording_spec import RecordingSpec
 from thinwire.operators.errors import UserError
-from thinwire.recordings.columns.cells import plain_numbers
+from thinwire.recordings.columns.cells import as_numbers
 from thinwire.recordings.columns.local_time import settle_repeats, to_utc
 from thinwire.recordings.columns.times import Clock
 from thinwire.recordings.ordering.spool import Spool
 from thinwire.recordings.rules.times import MAX_NS
-from thinwire.recordings.rules.values import shown_decimal
+from thinwire.recordings.rules.values import as_label, shown_decimal
 from thinwire.recordings.tables.table import BROKEN, ROW, Table
 
 DEFAULT_SITE = "default"
@@ -135,7 +135,10 @@ class TableLayout:
         columns = list(dict.fromkeys([*self._values, *self._targets]))
         self._kept, self._numbers = set(columns), self._find_numbers()
         throughout = set(self._numbers)
-        for keys, cells in self._parsed(columns, self._numbers, counted, counts):
+        commas = {name for name in self._numbers if self.decimal(name, name) == ","}
+        for keys, cells in self._parsed(columns, self._numbers - commas, counted, counts):
+            texts = (it for it in cells if it.name in commas and it.dtype == pl.String)
+            cells = cells.with_columns(as_numbers(it, ",") for it in texts)
             self.spool.add(cells[[*columns, ROW]].hstack(keys.rename("\0{}".format)))
             throughout &= {own.name for own in cells if own.dtype.is_float()}
             yield keys
@@ -159,9 +162,9 @@ class TableLayout:
         if self._spec.value:  # Each channel of a long table holds its own kind of cell.
             return set()
         texts = [name for name in self._values if self.table.schema[name] == pl.String]
-        plain = plain_numbers(self.table.sample(texts))
         declared = {*map(self.table.names.find, self._spec.text)}
-        return {name for name in plain if name not in declared and self.decimal(name, name) != ","}
+        read = (as_numbers(it, self.decimal(it.name, it.name)) for it in self.table.sample(texts))
+        return {it.name for it in read if it.dtype.is_float()} - declared
 
     def _parsed(
         self, columns: Sequence[str], numbers: Collection[str], counted: Counted, counts: ReadCounts
@@ -181,6 +184,7 @@ class TableLayout:
             if times.has_nulls():
                 text = self.clock.text(cells)
                 is_header = (text == " ".join(self.clock.columns)).fill_null(False)
+                self._refuse_new_order(cells.filter(is_header))
                 faults = {
                     "repeated header": is_header,
                     "no time": (text == "").fill_null(True),
@@ -208,8 +212,20 @@ class TableLayout:
             usable &= ~fault
         return Chunk(keys.filter(usable), cells.filter(usable))
 
+    def _refuse_new_order(self, headers: pl.DataFrame) -> None:
+        for header in headers.iter_rows(named=True):
+            for name, cell in header.items():
+                if self.table.names.find(str(cell)) not in (None, name):
+                    raise UserError(
+                        f'{self.table.label}: row {header[ROW]} is a header with "{cell}" where '
+                        f'the first has "{name}". Save each table as a file of its own.'
+                    )
+
     def _read_names(self, cells: pl.DataFrame) -> pl.DataFrame:
         names = {key: _as_names(cells[columns]) for key, columns in self._keys.items()}
+        if any(it.has_nulls() for it in names.values()):  # The rows of one line share its names.
+            lines = pl.DataFrame(names).with_columns(cells[ROW])
+            names = lines.select(pl.exclude(ROW).forward_fill().over(ROW)).to_dict()
         if "site" not in names:
             site = self._from_name.get("site", DEFAULT_SITE)
             names["site"] = pl.repeat(site, cells.height, eager=True)
@@ -280,10 +296,9 @@ def _as_names(columns: pl.DataFrame) -> pl.Series:
     for cells in columns:
         if cells.dtype.is_nested():
             raise UserError(f'column "{cells.name}": expected names, got {cells.dtype}.')
-        runs = cells.rle().struct  # Names come in long ones.
-        names = runs["value"]
-        if names.dtype.is_float():
-            names = names.fill_nan(None).cast(pl.String).str.strip_suffix(".0")
-        names = names.cast(pl.String).str.strip_chars().str.normalize("NFC").replace("", None)
-        parts.append(names.gather(np.arange(len(names), dtype=np.uint32).repeat(runs["len"])))
+        own = cells.unique().drop_nulls()
+        texts = own.to_list() if own.dtype.is_float() else own.cast(pl.String)
+        names = pl.Series([as_label(it) or None for it in texts], dtype=pl.String)
+        is_clean = cells.dtype == pl.String and names.equals(own)
+        parts.append(cells if is_clean else cells.replace_strict(own, names, default=None))
     return reduce(lambda before, after: before + "_" + after, parts)

@@ -12,7 +12,7 @@ import polars as pl
 from thinwire.bundle.recording_spec import TIME_UNITS_NS, RecordingSpec, find_zone
 from thinwire.operators.errors import BadData, UserError
 from thinwire.recordings.rules import times as rules
-from thinwire.recordings.rules.zones import zone_stated
+from thinwire.recordings.rules.zones import ZONE, ZONE_LABEL, zone_in_titles, zone_stated
 from thinwire.recordings.tables.table import Table
 
 _EPOCH_SECONDS = (6e8, 4.2e9)
@@ -25,7 +25,6 @@ _WHOLE_NAMES = ("timestamp", "time", "datetime", "_time", "ts", "last_changed")
 _UNIT_NAMES = {"ms": "ms|millis.*", "us": "us|micros.*", "ns": "ns|nanos.*", "s": "s|sec.*"}
 _CALENDAR = ("year", "month", "day", "hour", "minute", "second")
 _TIME_OF_DAY = re.compile(r"\d\d?(:\d\d(:\d\d([.,]\d+)?)?|\.[0-5]\d\.[0-5]\d)( ?[ap]m)?", re.I)
-_ZONE_LABEL = re.compile(r"time.?zone|\btz\b|(?:utc|gmt).?offset", re.IGNORECASE)
 
 
 def find_time_columns(table: Table) -> tuple[str, ...]:
@@ -33,7 +32,7 @@ def find_time_columns(table: Table) -> tuple[str, ...]:
     kinds = (pl.String, pl.Datetime, pl.Date, pl.Time)
     sample = table.sample([name for name, kind in table.schema.items() if kind in kinds]).head(50)
     timed: dict[str, bool] = {}
-    clocks, zones = [], []
+    clocks, zones, zoned = [], [], []
     for cells in sample:
         texts = [text for text in as_text([cells]).drop_nulls() if not text.isdigit()]
         if 2 * sum(bool(_TIME_OF_DAY.fullmatch(text)) for text in texts) > len(texts):
@@ -41,7 +40,8 @@ def find_time_columns(table: Table) -> tuple[str, ...]:
         if 2 * len(shapes := list(filter(None, map(_shape, texts)))) > len(texts):
             timed[cells.name] = any(re.search(r"[ T]0?[1-9]\d?:|:0?[1-9]", it) for it in texts)
             timed[cells.name] &= any("%M" in pattern for pattern, _ in shapes)
-        elif _ZONE_LABEL.search(cells.name):
+            zoned += [cells.name] * any(zone for _, zone in shapes)
+        elif ZONE_LABEL.search(cells.name) and any(re.fullmatch(ZONE, it) for it in texts):
             zones.append(cells.name)
     whole = [name for name in timed if timed[name]]
     dates = [name for name in timed if name not in clocks] or list(timed)
@@ -51,9 +51,7 @@ def find_time_columns(table: Table) -> tuple[str, ...]:
     if whole or dates:
         chosen = min(whole or dates, key=lambda name: name not in usual)
         hour = table.names.find("hour") if not whole and chosen not in usual else None
-        is_local = (
-            chosen in whole and not (_shape(as_text([sample[chosen]]).mode()[0] or "") or "  ")[1]
-        )
+        is_local = chosen in whole and chosen not in zoned and not zone_stated(chosen, "UTC")
         return (chosen, hour) if hour else (chosen, *zones[:is_local])
     calendar = [table.names.find(part) for part in _CALENDAR]
     if (count := [*calendar, None].index(None)) >= 3:
@@ -124,9 +122,14 @@ class Clock:
         self.doubtful = ""
         """A time whose day and month only the other rows can tell apart."""
         name = table.path.name if table.path else ""
-        headings = [*self.columns, *filter(_ZONE_LABEL.search, table.titles)]
-        zones = [*map(zone_stated, headings), *(z for it, z in spec.time_zone if fnmatch(name, it))]
-        self.zone = next(filter(None, zones), None)
+        given = next((zone for glob, zone in spec.time_zone if fnmatch(name, glob)), None)
+        try:
+            stated = zone_stated(" ".join(self.columns), given)
+            self.zone = stated or zone_in_titles(table.titles, given) or given
+        except BadData as error:
+            raise UserError(
+                f'{table.label}: {error}. Set recording.time_zone, as in "Europe/Berlin".'
+            ) from error
         if (dtype := table.schema[self.columns[0]]).is_nested():
             raise UserError(f"{self.where}: expected times, got {dtype}.")
         self._typed = len(self.columns) == 1 and dtype in (pl.Datetime, pl.Date, pl.Duration)
@@ -251,5 +254,5 @@ def _strptime(texts: pl.Series, pattern: str) -> pl.Series:
 def _nanoseconds(times: pl.Series) -> pl.Series:
     unit_ns = TIME_UNITS_NS[getattr(times.dtype, "time_unit", "excel")]
     counts = times.to_physical().cast(pl.Int64)
-    beyond = (counts.abs() > rules.MAX_NS // unit_ns).fill_null(False)
-    return (counts.set(beyond, None) if beyond.any() else counts) * unit_ns
+    limit = rules.MAX_NS // unit_ns
+    return counts.set((counts > limit) | (counts < -limit), None) * unit_ns

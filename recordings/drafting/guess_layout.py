@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import polars as pl
 
 from thinwire.bundle.keys import Keys
-from thinwire.bundle.recording_spec import TIME_UNITS_NS, RecordingSpec, parse_recording
+from thinwire.bundle.recording_spec import RecordingSpec, parse_recording
 from thinwire.operators.errors import UserError
 from thinwire.operators.features.channels import Channel
-from thinwire.recordings.columns.cells import is_scalar, plain_numbers
+from thinwire.recordings.columns.cells import as_numbers, is_scalar
 from thinwire.recordings.columns.times import find_time_columns
 from thinwire.recordings.drafting.guess_devices import shared_start
 from thinwire.recordings.ordering.survey import OverlappingFiles
@@ -72,11 +72,6 @@ def guess_layout(
             apart if apart[1:] else apart[0], "It tells series of one name apart."
         )
         recording = reopen()
-    units = {layout.clock.format for layout in recording.layouts if layout.clock}
-    if len(units) == 1 and (unit := units.pop()) in TIME_UNITS_NS:
-        keys.setdefault(
-            "time_format", Guess(unit, "The unit of the times, by their size and name.")
-        )
     for key, value in recording.worked_out().items():
         keys.setdefault(
             key, Guess(value, "As the rows show. Devices will read theirs the same way.")
@@ -187,7 +182,9 @@ def _telling_apart(recording: Recording, spec: RecordingSpec) -> list[str]:
     most = rows[ROW].value_counts()["count"].to_numpy().max()
     few = [name for name in labels if rows[name].n_unique() <= 2 * most < rows.height]
     # Words are likelier names than numbers are, which may be readings or count the series.
-    for name in sorted(few, key=lambda name: name in plain_numbers(rows[[name]])):
+    for name in sorted(
+        few, key=lambda name: as_numbers(rows[name].cast(pl.String)).dtype.is_float()
+    ):
         if rows[[*apart, name]].n_unique() > rows[apart].n_unique():
             apart.append(name)
     is_whole = 10 * rows[apart].n_unique() > 9 * rows.height

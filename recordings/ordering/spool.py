@@ -5,10 +5,11 @@ import re
 import tempfile
 import weakref
 from bisect import bisect_left
-from collections.abc import Iterator
-from itertools import pairwise
+from collections.abc import Iterable, Iterator
+from itertools import chain, pairwise
 from typing import Self
 
+import numpy as np
 import polars as pl
 
 MEMORY_BYTES = 24 << 20
@@ -27,10 +28,10 @@ def site_order(site: str) -> tuple[tuple[str | tuple[int, str], ...], str]:
 
 def in_order(rows: pl.DataFrame) -> bool:
     """Whether rows are in site and time order."""
-    stretches = rows["site"].rle().struct
-    turns = (rows["time"].diff() < 0).arg_true()
-    return turns.is_in(stretches["len"].cum_sum().implode()).all() and all(
-        before < after for before, after in pairwise(map(site_order, stretches["value"]))
+    sizes, sites = rows["site"].rle().struct.unnest()
+    turns = np.flatnonzero(np.diff(rows["time"].to_numpy()) < 0) + 1
+    return bool(np.isin(turns, sizes.to_numpy().cumsum()).all()) and all(
+        before < after for before, after in pairwise(map(site_order, sites))
     )
 
 
@@ -88,36 +89,49 @@ class Spool:
 
         Rows of one site and time are never parted.
         """
-        sites: set[str] = set()
-        ordered, last = True, list[pl.DataFrame]()
-        for keys in self.frames(["site", "time"]):
-            sites.update(keys["site"].unique())
-            ordered, last = ordered and in_order(pl.concat([*last, keys])), [keys[-1:]]
-        rank = pl.col("site").cast(pl.Enum(sorted(sites, key=site_order))).to_physical()
-        if ordered:
+        keys = ["site", "time"]
+        edges = pairwise(chain([pl.DataFrame()], self.frames(keys)))
+        if all(in_order(pl.concat([before[-1:], rows], how="diagonal")) for before, rows in edges):
             yield from _in_whole_moments(self.frames())
-        elif self._ends[-1] <= self._memory_bytes:
-            yield pl.concat(self.frames()).sort(rank, "time", maintain_order=True)
+        elif (size := self._ends[-1]) <= self._memory_bytes:
+            rows = pl.concat(self.frames())
+            yield rows.sort(_rank(rows["site"].unique()), "time", maintain_order=True)
         else:
-            for part in self._parted(rank.cast(pl.Int128) * (1 << 64) + pl.col("time")):
-                with part:
-                    yield from part.sorted()
+            yield from sort(self.frames(), self.frames(keys), size, self._memory_bytes)
 
-    def _parted(self, key: pl.Expr) -> list["Spool"]:
-        """Deal the rows into even ranges of a key, since polars' own sort holds them all."""
-        samples = (
-            it.sample(64, with_replacement=True, seed=0) for it in self.frames(["site", "time"])
-        )
-        sample = pl.concat(samples).select(key).to_series().sort()
-        middles = [sample[len(sample) * at // RANGES] for at in range(1, RANGES)]
-        # A key that is a bound has a range to itself, so that any number of equal keys ends there.
-        bounds = pl.Series(sorted({*middles, *(it + 1 for it in middles)}), dtype=pl.Int128)
-        parts = [Spool(self._memory_bytes, RANGES) for _ in range(len(bounds) + 1)]
-        for rows in self.frames():
-            ranges = bounds.search_sorted(rows.select(key).to_series(), side="right")
-            for (index,), some in rows.group_by(ranges.alias("\0range")):
-                parts[index].add(some)
-        return parts
+
+def sort(
+    frames: Iterable[pl.DataFrame],
+    keys: Iterable[pl.DataFrame],
+    size_bytes: int,
+    memory_bytes: int = MEMORY_BYTES,
+) -> Iterator[pl.DataFrame]:
+    """Deal rows into even ranges and sort each, since polars' own sort holds them all.
+
+    `keys` are the same rows' `site` and `time`, in any order.
+    """
+    sites, samples = set[str](), []
+    for rows in keys:
+        sites.update(rows["site"].unique())
+        samples.append(rows[["site", "time"]].sample(64, with_replacement=True, seed=0))
+    key = _rank(sites).cast(pl.Int128) * (1 << 64) + pl.col("time")
+    sample = pl.concat(samples).select(key).to_series().sort()
+    count = min(3 * size_bytes // (2 * memory_bytes) + 1, RANGES)
+    middles = [sample[len(sample) * at // count] for at in range(1, count)]
+    # A key that is a bound has a range to itself, so that any number of equal keys ends there.
+    bounds = pl.Series(sorted({*middles, *(it + 1 for it in middles)}), dtype=pl.Int128)
+    parts = [Spool(memory_bytes, 2 * count) for _ in range(len(bounds) + 1)]
+    for rows in frames:
+        ranges = bounds.search_sorted(rows.select(key).to_series(), side="right")
+        for (index,), some in rows.group_by(ranges.alias("\0range")):
+            parts[index].add(some)
+    for part in parts:
+        with part:
+            yield from part.sorted()
+
+
+def _rank(sites: Iterable[str]) -> pl.Expr:
+    return pl.col("site").cast(pl.Enum(sorted(sites, key=site_order))).to_physical()
 
 
 def _in_whole_moments(pieces: Iterator[pl.DataFrame]) -> Iterator[pl.DataFrame]:

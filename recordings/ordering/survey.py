@@ -17,6 +17,7 @@ from thinwire.recordings.columns.layout import (
     TableLayout,
 )
 from thinwire.recordings.ordering.spool import in_order
+from thinwire.recordings.rules.zones import ZONE_LABEL
 
 MAX_ORIGINS = 50_000
 SKETCH_SIZE = 1024
@@ -93,6 +94,11 @@ class Survey:
             raise UserError(
                 f"{layout.table.label}: {counts.examples[BROKEN_LINE].partition(' (')[0]}: "
                 + layout.table.broken
+            )
+        for name in filter(ZONE_LABEL.search, layout.others if counts.zoneless else ()):
+            layout.table.remark(
+                f'the times count as UTC, whatever "{name}" says. Set recording.time_zone, or '
+                'add that column to recording.time if it holds zones such as "+02:00".'
             )
         self.set_aside += counts.set_aside
         for cause, example in counts.examples.items():

@@ -1,6 +1,6 @@
 """From sorted rows, each with some channels, to blocks that have them all."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +8,7 @@ import polars as pl
 
 from thinwire.operators.blocks import Floats, Ints, Readings
 from thinwire.operators.errors import UserError
+from thinwire.operators.features.channels import Channel
 from thinwire.recordings.columns.cells import find_gone
 
 BLOCK_CELLS = 1 << 20
@@ -30,11 +31,19 @@ class SiteRows:
     """The rows' first values, their second values, and so on."""
 
 
-def stretches(keys: pl.DataFrame, groups: Ints, slots: Sequence[pl.Series]) -> Iterator[SiteRows]:
-    """Part sorted rows by site."""
-    times, columns = keys["time"].to_numpy(), [slot.to_numpy() for slot in slots]
+def slotted(keys: pl.DataFrame, group: int, values: list[pl.Series], width: int) -> pl.DataFrame:
+    """Return rows in the one shape that all are sorted in: site, time, group and `width` values."""
+    spare = [pl.Series(np.full(keys.height, np.nan))] * (width - len(values))
+    slots = (it.alias(str(at)) for at, it in enumerate([*values, *spare]))
+    groups = pl.Series("group", np.full(keys.height, group, np.int32))
+    return pl.DataFrame([keys["site"], keys["time"], groups, *slots])
+
+
+def stretches(keys: pl.DataFrame) -> Iterator[SiteRows]:
+    """Part sorted, `slotted` rows by site."""
+    times, groups, *columns = (cells.to_numpy() for cells in keys.get_columns()[1:])
     start = 0
-    for size, site in keys["site"].rle().struct.unnest()[["len", "value"]].iter_rows():
+    for size, site in keys["site"].rle().struct.unnest().iter_rows():
         rows = slice(start, start + size)
         yield SiteRows(site, times[rows], groups[rows], [column[rows] for column in columns])
         start += size
@@ -102,7 +111,21 @@ def _merge_rows(times: Ints, groups: Ints) -> tuple[Ints, Ints]:
     return np.repeat(times[is_new], depths), (np.cumsum(depths) - depths)[moments] + repeats
 
 
-def count_overwritten(block: Readings) -> Ints:
-    """Return for each channel how many readings the next row replaces, at the same time."""
-    again = np.flatnonzero(block.times_ns[1:] == block.times_ns[:-1])
-    return np.asarray((np.abs(block.values[:, again] - block.values[:, again + 1]) > 0).sum(axis=1))
+def refusing_overwrites(
+    blocks: Iterable[Readings], channels: Sequence[Channel], label: str
+) -> Iterator[Readings]:
+    """Pass blocks on, and then refuse them if the next row, of the same time, replaced many."""
+    lost, rows = np.zeros(len(channels), int), 0
+    for block in blocks:
+        again = np.flatnonzero(block.times_ns[1:] == block.times_ns[:-1])
+        lost += (np.abs(block.values[:, again] - block.values[:, again + 1]) > 0).sum(axis=1)
+        rows += len(block.times_ns)
+        yield block
+    for channel, count in zip(channels, lost, strict=True):
+        if count > max(10, rows // 20) and channel.combine == "latest" and not channel.categories:
+            raise UserError(
+                f'{label}: {count:,} readings of "{channel.name}" would be overwritten by others '
+                "of the same time. If a column tells their series apart, name it in "
+                "recording.device or recording.site. If they are one series, give the channel "
+                'combine = "mean" or "max", or use recording.rate in place of the times.'
+            )

@@ -2,11 +2,11 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import orjson
 
@@ -35,6 +35,10 @@ class ItemKeys:
     good: tuple[str, ...] = ("true", "good", "ok", "192")
     """Any other quality marks the value as missing."""
 
+    def timed_by(self, stated: Iterable[tuple[str, ...]]) -> Self:
+        """Return these keys, after the `time` of each table that names one field."""
+        return replace(self, time=(*(it[0] for it in stated if len(it) == 1), *self.time))
+
     def time_field(self, fields: Fields) -> str:
         """Return the name of a message's own time, which items without one share."""
         names = {name.lower(): name for name in fields}
@@ -45,7 +49,7 @@ class Item(NamedTuple):
     """One named reading of an array."""
 
     prefix: str
-    """Its name and a dot, if its value is an object."""
+    """Its array's name if there are several, and its own if its value is an object."""
     fields: Fields
     time: Any
     labels: Fields
@@ -74,18 +78,19 @@ def flatten(document: Fields, keys: ItemKeys | None = None) -> tuple[Fields, lis
     if len(document) <= MAX_FIELDS and NESTED.isdisjoint(map(type, document.values())):
         return document, []
     fields: Fields = {}
-    items: list[Item] = []
+    arrays: dict[str, list[Item]] = {}
 
     def walk(nest: Fields | list[Any], path: str, depth: int) -> None:
         if depth > MAX_DEPTH:
             raise _too_deep()
-        if len(fields) + len(items) + len(nest) > MAX_FIELDS or len(path) > MAX_NAME_CHARS:
+        size = len(fields) + sum(map(len, arrays.values())) + len(nest)
+        if size > MAX_FIELDS or len(path) > MAX_NAME_CHARS:
             raise BadData(
                 "too large",
                 f"expected at most {MAX_FIELDS} fields, with paths of {MAX_NAME_CHARS} characters",
             )
         if keys and isinstance(nest, list) and _holds_items(nest, keys):
-            items.extend(_items(nest, keys))
+            arrays[path] = list(_items(nest, keys))
             return
         for key, value in nest.items() if isinstance(nest, dict) else enumerate(nest):
             if type(value) in NESTED:
@@ -94,7 +99,11 @@ def flatten(document: Fields, keys: ItemKeys | None = None) -> tuple[Fields, lis
                 fields[f"{path}{key}"] = value
 
     walk(document, "", 1)
-    return fields, items
+    return fields, [
+        item._replace(prefix=path + item.prefix) if len(arrays) > 1 else item
+        for path, items in arrays.items()
+        for item in items
+    ]
 
 
 def _first(entry: Fields, keys: tuple[str, ...]) -> Any:

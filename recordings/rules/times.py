@@ -28,9 +28,12 @@ _DATES = (
     rf"(?P<B>[a-z]{{3,9}}) +(?P<d>\d\d?),? {_YEAR}(?!\d)",
     r"(?P<Y>(?:19|20)\d\d)(?P<m>[01]\d)(?P<d>[0-3]\d)",
 )
+# One digit needs a mark on both sides: 130 is not 13:00. Nor is 10-05 an hour and its zone.
+_PART = r"\d\d|(?<!\d)\d(?!\d)"
 _CLOCK = (
-    r"(?:[T_, ]*(?P<H>\d\d?)(?:[:. ]?(?P<M>\d\d?)(?:[:. ]?(?P<S>\d\d?)(?:[.,](?P<f>\d+))?)?)?"
-    rf"(?:\s?(?P<p>[ap]m))?)?(?: ?(?P<Z>{ZONE}))?"
+    rf"(?:[T_, ]*(?P<H>{_PART})(?:[:. ]?(?P<M>{_PART})"
+    rf"(?:[:. ]?(?P<S>{_PART})(?:[.,](?P<f>\d+))?)?)?"
+    rf"(?:\s?(?P<p>[ap]m))?)?(?:(?(M)|(?!-)) ?(?P<Z>{ZONE}))?"
 )
 _SHAPES = [re.compile(rf"(?:(?P<A>[a-z]{{3,9}}),? )?{day}{_CLOCK}", re.I) for day in _DATES]
 _ALIASES = {

@@ -3,7 +3,7 @@
 import math
 import re
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from itertools import islice
@@ -67,6 +67,13 @@ def trimmed(text: str) -> str:
     return unicodedata.normalize("NFC", text.strip())
 
 
+def as_label(value: object) -> str:
+    """Return the name of a site, a device or a channel. That of 3.0 is "3", and NaN has none."""
+    if isinstance(value, float):
+        return "" if math.isnan(value) else str(value).removesuffix(".0")
+    return trimmed(as_text(value))
+
+
 def fold_name(name: str) -> str:
     """Return what the spellings of one column or field have in common."""
     return trimmed(name).casefold()
@@ -75,6 +82,22 @@ def fold_name(name: str) -> str:
 def fold(text: str) -> str:
     """Return what stays of a category without its letter case and spacing."""
     return fold_name("".join(text.split()))
+
+
+class Names:
+    """Finds a name whatever its letter case and surrounding space, where only one fits."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._alike = defaultdict(list)
+        for name in names:
+            self._alike[fold_name(name)].append(name)
+
+    def find(self, name: str) -> str | None:
+        """Return the known spelling of `name`."""
+        alike = self._alike.get(fold_name(name), [])
+        if name in alike:
+            return name
+        return alike[0] if len(alike) == 1 else None
 
 
 class ValueReader:

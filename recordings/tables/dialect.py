@@ -11,8 +11,10 @@ from thinwire.recordings.rules.values import EMPTY, GONE, SWITCHES
 
 HEAD_LINES = 200
 MAX_COLUMNS = 50_000
-COMMENT = re.compile(r"^#(?!\d+[,;|\t]|[A-Z/0]{3,5}[!?]?[,;|\t]).*", re.MULTILINE)
-"""A line that starts with #, unless that is a cell such as #3 or #N/A."""
+_HASH = r"^#(?![,;]|(?:\d{1,5}|[A-Z/0]{3,5}[!?]?)[,;|\t])"
+"""At the start of a line, unless it is a cell such as #, #3 or #N/A."""
+COMMENT = re.compile(rf'{_HASH}(?!(?!\d+[-:/.]|\d{{6}})\w.*[,;|\t]"?-?\d).*', re.MULTILINE)
+"""Among the rows, a name before figures is no comment either, as in "#2 pump,21.5"."""
 
 _SEPARATORS = "\t;|,"
 _FIGURES = re.compile(r"[-+\N{MINUS SIGN}]?[.,]?\d|[A-Za-z]{3,9},? \d\d?,? (\w{3} )?\d{4}")
@@ -35,7 +37,7 @@ def find_dialect(head: str, spec: RecordingSpec, label: str, separator: str | No
     lines = head.split("\n")[: HEAD_LINES + (spec.header or 0)]
     try:
         separator = separator or _find_separator(lines)
-        rows, ends = _split([COMMENT.sub("", line) for line in lines], separator)
+        rows, ends = _split([re.sub(f"{_HASH}.*", "", it) for it in lines], separator)
         commented, _ = _split([line.removeprefix("#") for line in lines], separator)
     except csv.Error as error:
         raise UserError(f"{label}: expected CSV: {error}.") from error
@@ -63,7 +65,7 @@ def find_dialect(head: str, spec: RecordingSpec, label: str, separator: str | No
         separator,
         tuple(name if uses[name] == 1 else f"{name}_{at}" for at, name in enumerate(names, 1)),
         ends[first - 1] if first else 0,
-        lines[:first],
+        lines[: first - bool(header)],
     )
 
 
@@ -115,7 +117,9 @@ def _find_header(rows: list[list[str]], spec: RecordingSpec) -> tuple[list[str],
         if cells and not named:
             first = min(first, index)
             # A title may start with a figure too, but it leaves most of its row empty.
-            if 2 * max(best[0], len(_filled(row))) > len(filled):
+            # Figures about the station are wider than the readings, and an empty row follows.
+            is_title = len(row) > width and not any(map(any, rows[index + 1 : index + 2]))
+            if 2 * max(best[0], len(_filled(row))) > len(filled) and not is_title:
                 break
             continue
         names = len(set(row) - {""})

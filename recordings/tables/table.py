@@ -2,8 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +11,7 @@ from zlib import error as ZlibError
 import polars as pl
 
 from thinwire.operators.errors import UserError, suggest
-from thinwire.recordings.rules.values import fold_name
+from thinwire.recordings.rules.values import Names
 
 ROW = "\0row"
 """The column of row numbers, as a spreadsheet would show them."""
@@ -24,22 +23,6 @@ CHUNK_ROWS = 1 << 17
 SAMPLE_ROWS = 2000
 
 _log = logging.getLogger(__name__)
-
-
-class Names:
-    """Finds a name whatever its letter case and surrounding space, where only one fits."""
-
-    def __init__(self, names: Iterable[str]) -> None:
-        self._alike = defaultdict(list)
-        for name in names:
-            self._alike[fold_name(name)].append(name)
-
-    def find(self, name: str) -> str | None:
-        """Return the known spelling of `name`."""
-        alike = self._alike.get(fold_name(name), [])
-        if name in alike:
-            return name
-        return alike[0] if len(alike) == 1 else None
 
 
 def hint(name: str, choices: Sequence[str]) -> str:

@@ -18,7 +18,7 @@ from python_calamine import CalamineError, load_workbook
 
 from thinwire.bundle.recording_spec import RecordingSpec
 from thinwire.operators.errors import BadData, UserError
-from thinwire.recordings.columns.cells import plain_numbers
+from thinwire.recordings.columns.cells import as_numbers
 from thinwire.recordings.ordering.spool import Spool
 from thinwire.recordings.rules.json_fields import Fields, ItemKeys, flatten, loads
 from thinwire.recordings.rules.values import as_cell
@@ -173,7 +173,7 @@ class DelimitedTable(Table):
             chunk = self._read(block, columns or list(self.schema)[:1], numbers)
         except pl.exceptions.PolarsError:
             chunk = self._read(block, columns)
-            numbers.intersection_update(plain_numbers(chunk))
+            numbers -= {it.name for it in chunk if as_numbers(it).dtype == pl.String}
         if (blank := _blank(chunk)).any():
             blank = _blank(self._read(block, list(self.schema)))
         rows = pl.int_range(row, row + chunk.height).alias(ROW)
@@ -218,8 +218,8 @@ class JsonTable(Table):
 
     def __init__(self, path: Path, blocks: Iterable[str], spec: RecordingSpec) -> None:
         super().__init__(str(path), path)
-        self._spool, self._spec, first = Spool(), spec, 1
-        self._keys = ItemKeys(time=(*spec.time[:1], *ItemKeys().time))
+        self._spool, first = Spool(), 1
+        self._keys = ItemKeys().timed_by([spec.time])
         for block in blocks:
             lines = block.removesuffix("\n").split("\n")
             self._spool.add(self._frame(lines, first))
@@ -264,15 +264,15 @@ class JsonTable(Table):
             return [None]
         if not items:
             return [fields]
-        spec, key = self._spec, self._keys.time_field(fields)
-        labels = {it: fields[it] for it in (spec.site or "site", *spec.device) if it in fields}
-        rows = {(fields[key], 0): fields} if key in fields else {}
+        key = self._keys.time_field(fields)
+        first = fields.get(key, items[0].time)
+        rows = {(first, 0): fields | {key: first}}
         seen = Counter[tuple[Any, ...]]()
         for item in items:
             time = fields.get(key) if item.time is None else item.time
             named = {item.prefix + name: value for name, value in item.fields.items()}
             # A name that comes twice for one time makes two rows, as it makes two live readings.
-            rows.setdefault((time, seen[time, *named]), labels | {key: time}).update(named)
+            rows.setdefault((time, seen[time, *named]), {key: time}).update(named)
             seen[time, *named] += 1
         return list(rows.values())
 

@@ -82,6 +82,7 @@ def test_a_workbook_keeps_every_digit_whatever_the_decimal_mark(tmp_path):
     [
         ['"TOA5","Roof","CR6","77","Std.9"', '"TIMESTAMP","level"', '"TS","m"', '"","Avg"'],
         ["Station,Roof,Serial,A7,Firmware", "Zeit,level"],
+        ["#interval,60", "time,level"],
         ["#datatype,dateTime,double", "#default,,", "time,level"],
     ],
 )
@@ -133,12 +134,72 @@ def test_a_cell_that_starts_with_a_hash_is_no_comment(tmp_path):
         ["Time (CEST),x", "2025-06-17 11:00,1"],
         ["# Time zone: Europe/Berlin", "time,x", "2025-06-17 11:00,1"],
         ["time,timezone,x", "2025-06-17 11:00,Europe/Berlin,1"],
+        ["time,tz_cd,x", "2025-06-17 05:00,EDT,1"],
+        ["time_utc,timezone,x", "2025-06-17 09:00,Europe/Berlin,1"],
+        ["# Saved 12:00 +05:00, time zone: CEST (UTC+2)", "time,x", "2025-06-17 11:00,1"],
+        ["lat,lon,timezone", "52.5,13.4,Europe/Berlin", "", "time,x", *["2025-06-17 11:00,1"] * 9],
         ["Date,Time,UTC offset,x", "2025-06-17,14:30,+05:30,1"],
     ],
 )
 def test_a_zone_that_the_file_states_anywhere_is_heeded(tmp_path, lines):
     for keys in ({}, {"time_zone": "Asia/Tokyo"}):
         assert rows(opened(saved(tmp_path, text_of(*lines)), **keys), "x")[0][1] == START
+
+
+@pytest.mark.parametrize(
+    ("above", "zone", "clock"),
+    [
+        (["Time (CET/CEST),x"], "Europe/Berlin", "11:00"),
+        (["Time (CDT),x"], "America/Chicago", "04:00"),
+        (["Time zone: (UTC+01:00) Amsterdam", "time,x"], "Europe/Berlin", "11:00"),
+    ],
+)
+def test_a_heading_that_gives_no_single_offset_needs_a_zone(tmp_path, above, zone, clock):
+    path = saved(tmp_path, text_of(*above, f"2025-06-17 {clock},1"))
+    with pytest.raises(UserError, match=r"no single zone\. Set recording\.time_zone"):
+        opened(path)
+    assert rows(opened(path, time_zone=zone)) == [("default", START, 1)]
+
+
+def test_a_headings_abbreviation_keeps_the_summer_time_of_its_zone(tmp_path):
+    path = saved(tmp_path, text_of("Time (CET),x", "2025-06-17 11:00,1"))
+    assert rows(opened(path, time_zone="Europe/Berlin"))[0][1] == START
+    assert rows(opened(path))[0][1] == START + 60 * MINUTE
+
+
+def test_a_column_of_zones_that_is_not_read_is_remarked_on(tmp_path, caplog):
+    path = saved(tmp_path, text_of("time,level,utc_offset", *(f"{it},2" for it in LINES)))
+    assert rows(opened(path), "level") == EXPECTED
+    assert 'whatever "utc_offset" says' in caplog.text
+
+
+def test_a_name_or_a_heading_may_start_with_a_hash(tmp_path):
+    names = ["#1 pump", "#B7", "# B7", *["main"] * 9]
+    lines = [f"{name},{line}" for name, line in zip(names, LINES, strict=False)]
+    path = saved(tmp_path, text_of("Serial,7,A", "#,time,level", *lines))
+    assert [row[0] for row in rows(opened(path, site="#"))] == names[:2] + names[3:]
+
+
+def test_a_second_header_in_another_order_is_refused(tmp_path):
+    lines = [f"{line},50" for line in LINES]
+    path = saved(tmp_path, text_of("time,temp,rh", *lines[:20], "time,rh,temp", *lines[20:]))
+    with pytest.raises(UserError, match='row 22 is a header with "rh" where the first has "temp"'):
+        opened(path)
+
+
+@pytest.mark.parametrize("own", [{}, {"time": TIMES[9]}])
+def test_items_belong_to_the_site_of_their_line(tmp_path, own):
+    items = [{"name": "x", "value": x, "time": t} for t, x in zip(TIMES, LEVELS[:3], strict=False)]
+    lines = [json.dumps({"Machine": name, "all": items} | own) for name in "ab"]
+    path = saved(tmp_path, text_of(*lines))
+    assert tomllib.loads(draft_pipeline(path).text)["recording"]["site"] == "Machine"
+    found = [row for row in rows(opened(path, site="machine")) if row[2]]
+    assert found == [(name, *row[1:]) for name in "ab" for row in EXPECTED[:3]]
+
+
+def test_init_names_the_columns_of_a_long_table_that_it_does_not_read():
+    guesses = draft_pipeline(long_table(quality=["Bad"])).guesses
+    assert "Not read, even if they give a unit or a quality: quality, table." in guesses
 
 
 @pytest.mark.parametrize("days", [1, 3])

@@ -3,6 +3,7 @@ import json
 import random
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -32,7 +33,7 @@ def tiny_chunks(monkeypatch):
     monkeypatch.setattr(table, "CHUNK_ROWS", 37)
     monkeypatch.setattr(text_tables, "CHUNK_BYTES", 4000)
     monkeypatch.setattr(to_blocks, "BLOCK_ROWS", 11)
-    monkeypatch.setattr(recording_module, "Spool", lambda: spool.Spool(6000))
+    monkeypatch.setattr(recording_module, "sort", partial(spool.sort, memory_bytes=6000))
 
 
 @pytest.mark.parametrize(

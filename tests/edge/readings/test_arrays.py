@@ -46,13 +46,38 @@ def test_items_are_found_by_name_wherever_they_stand(build, mapping):
     assert not parser.set_aside
 
 
-@pytest.mark.parametrize("field", ["air.t", "payload.0.values.t"])
+@pytest.mark.parametrize("field", ["air.temp", "payload.0.values.temp"])
 def test_a_batch_gives_each_item_its_own_time(build, field):
-    batch = [{"name": "air", "time": (T + at) * S, "values": {"t": at}} for at in range(3)]
+    batch = [{"name": "air", "time": (T + at) * S, "values": {"temp": at}} for at in range(3)]
     parser = build(f'sensors.phone.channels.temp = "{field}"')
     assert heard(parser, {"payload": batch}) == [
         (None, (T + at) * S, {"temp": at}) for at in range(3)
     ]
+
+
+def test_items_that_share_a_field_name_never_take_turns_in_a_channel(build):
+    def rooms(key):
+        return {"all": [{"name": it, "values": {key: len(it)}} for it in ("in", "out")]}
+
+    parser = build('sensors.a.channels = { temp = "all.0.values.t", rh = "all.1.values.t" }')
+    assert heard(parser, rooms("t")) == []
+    assert list(parser.unplaced) == ["in.t", "out.t"]
+    parser = build('sensors.a.channels.temp = "all.0.values.temp"')
+    assert heard(parser, rooms("temp")) == [(None, None, {"temp": 2})]
+    assert parser.set_aside == {"two senders": 1}
+
+
+def test_the_items_of_several_arrays_stay_apart(build):
+    message = {room: [{"name": "temp", "value": len(room)}] for room in ("hall", "cellar")}
+    parser = build('sensors.a.channels.temp = "cellar.temp"')
+    assert [it[2] for it in heard(parser, message)] == [{"hall_temp": 4}, {"temp": 6}]
+
+
+@pytest.mark.parametrize("mapping", ['time = "d.sent"', 'sensors.a.time = "d.sent"'])
+def test_items_have_the_time_that_a_mapping_file_names(build, mapping):
+    parser = build(f'{mapping}\nsensors.a.channels.temp = "t"')
+    message = {"d": {"sent": T, "all": [{"name": "t", "value": 1}]}}
+    assert heard(parser, message) == [(None, T * S, {"temp": 1})]
 
 
 def test_a_bad_quality_marks_the_value_missing(build):

@@ -83,6 +83,9 @@ TIMES = [
     ("2024-03-13 17:04 UTC+2", {}, INSTANT),
     ("2024-03-13 15:04:00Z", {"time_format": "%F %TZ"} | BERLIN, INSTANT),
     ("13/03/2024 24:00", {}, ns("2024-03-14")),
+    ("2024-03-13 1504", {}, INSTANT),
+    ("2024-03-13 130", {}, REFUSED),
+    ("2024-03-13 15-04", {}, REFUSED),
     ("2024-03-31 02:30", BERLIN, REFUSED),
 ]
 
@@ -134,6 +137,13 @@ def test_a_category_is_read_the_same(tmp_path, value, expected):
 @pytest.mark.parametrize(("time", "keys", "expected"), TIMES)
 def test_a_time_is_read_the_same(tmp_path, time, keys, expected):
     assert {found for found, _ in both(tmp_path, keys, time=time)} == {expected}
+
+
+@pytest.mark.parametrize(("name", "clock"), [("time_utc", "15:04"), ("Time (GMT-08:00)", "07:04")])
+def test_a_zone_in_the_name_of_the_time_is_read_the_same(tmp_path, name, clock):
+    line, keys = {name: f"2024-03-13 {clock}", "x": 1}, BERLIN | {"time": name}
+    (block,) = opened(pl.DataFrame([line]), **keys).blocks([Channel("x")])
+    assert block.times_ns[0] == live(line, keys, Channel("x"))[0] == INSTANT
 
 
 def test_a_bundle_carries_what_its_recording_settled(tmp_path):
