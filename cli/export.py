@@ -25,11 +25,18 @@ _LARGE_BYTES = 64_000
     envvar="THINWIRE_EXPORT_LORAWAN",
     help="Send LoRaWAN uplinks, not MQTT messages.",
 )
-def command(bundle: Path, node: str, output: Path, tables: bool, lorawan: bool) -> None:
+@option(
+    "--generation",
+    default=0,
+    help="The rollout that gave this bundle to the site's Python devices, if one did.",
+)
+def command(
+    bundle: Path, node: str, output: Path, tables: bool, lorawan: bool, generation: int
+) -> None:
     """Write a device as a C library for a microcontroller."""
     from thinwire.firmware.export import export
 
-    facts = export(bundle, node, output, tables=tables, lorawan=lorawan)
+    facts = export(bundle, node, output, tables=tables, lorawan=lorawan, generation=generation)
     said = {name: f"{it:,}" for name, it in facts.items() if isinstance(it, int)}
     rows = [
         ["flash", "{flash_bytes}", "the model's {data_bytes}, and code"],

@@ -1,11 +1,14 @@
 """Writing one device of a bundle as a C library."""
 
+import json
 from os import PathLike
 from pathlib import Path
 from string import Template
 from typing import Any
 
 from thinwire.bundle.bundle import Bundle, BundleLike, Node, load_bundle
+from thinwire.edge.rollout.generations import ALWAYS
+from thinwire.edge.rollout.updates import write_holdings
 from thinwire.firmware.encoders import add_encoder
 from thinwire.firmware.features import KIND_NAMES, MILLISECOND_NS, add_features
 from thinwire.firmware.footprint import footprint
@@ -13,6 +16,7 @@ from thinwire.firmware.frames import add_frames, add_link, add_lorawan, slot_byt
 from thinwire.firmware.source import Source, identifiers, quoted, type_name
 from thinwire.operators.errors import UserError
 from thinwire.operators.features.spec import needed_channels
+from thinwire.operators.frames.header import MAX_GENERATION
 from thinwire.transport.topics import RECEIPTS, Topics
 
 _LIBRARY = {
@@ -42,21 +46,31 @@ def export(
     *,
     tables: bool = True,
     lorawan: bool = False,
+    generation: int = 0,
 ) -> dict[str, Any]:
     """Write a device as a C library in `folder`, and return the memory that it will need.
 
     Without `tables`, the bundle's coding model is left out, and frames are longer. With
-    `lorawan`, it sends uplinks instead of MQTT messages.
+    `lorawan`, it sends uplinks instead of MQTT messages. `generation` is that of the rollout
+    which gave the bundle to the site's Python devices, if one did.
     """
     bundle, folder = load_bundle(bundle), Path(folder)
     device, pipeline, source = bundle.node(node), bundle.pipeline, Source()
+    if not 0 <= generation <= (0 if lorawan else MAX_GENERATION):
+        raise UserError(
+            f"--generation: expected the number that `rollout` printed, up to {MAX_GENERATION:,}, "
+            f"and none with --lorawan; got {generation}."
+        )
     try:
         _require_plain_device(bundle, device)
         assert device.part.encoder is not None
         add_features(source, device.part, pipeline)
         add_encoder(source, device.part.encoder)
         add_frames(source, device, pipeline, coded=tables)
-        (add_lorawan if lorawan else add_link)(source, device, pipeline)
+        if lorawan:
+            add_lorawan(source, device, pipeline)
+        else:
+            add_link(source, device, pipeline, generation)
     except UserError as error:
         raise UserError(f'cannot export "{node}": {error}') from error
     source.constants["TICK_BYTES"] = slot_bytes(source)
@@ -118,7 +132,8 @@ def _add_headers(source: Source, bundle: Bundle, node: Node) -> None:
             f'#define TW_RECEIPTS_TOPIC(site) TW_TOPIC(site) "{RECEIPTS}"\n'
             f'#define TW_CALLS_TOPIC "{topics.calls}"\n'
             f"#define TW_KEEPALIVE_S {pipeline.keepalive_s}"
-        ),
+        )
+        + _holdings(pipeline.name, node.name, source.constants.get("GENERATION", 0)),
         constants="\n".join(
             [*map(define, _PUBLIC), "\n/* The rest is private. */", *map(define, private)]
         ),
@@ -127,6 +142,18 @@ def _add_headers(source: Source, bundle: Bundle, node: Node) -> None:
     source.add("thinwire.h")
     source.add("thinwire_state.h")
     source.add("tw_private.h", kinds=",\n  ".join(KIND_NAMES.values()))
+
+
+def _holdings(name: str, node: str, generation: int) -> str:
+    """Return the message that lets the site's Python devices leave earlier generations."""
+    if not generation:
+        return ""
+    topic = Topics(name).holdings("-", node).replace("/-/", '/" site "/')
+    message = json.dumps(write_holdings({generation: ALWAYS}).decode())
+    return (
+        "\n\n/* Publish this message, retained, whenever the client has connected. */\n"
+        f'#define TW_HAS_TOPIC(site) "{topic}"\n#define TW_HAS {message}'
+    )
 
 
 def _channel_names(node: Node) -> str:

@@ -113,7 +113,8 @@ def _add_rows(source: Source, part: Part, pipeline: Pipeline) -> bool:
         source.constants["HOP_OFFSET"] = pipeline.features.offset_ticks
         source.types["length"] = narrowest([max(reach, *(it.min_count for it in features))]).dtype
         specs = _specs(source, features, columns, pipeline)
-    else:
+    elif columns != list(range(len(used))):
+        source.use(REORDERING=True)
         arrays["columns"] = narrowest(columns)
     source.use(SELECTION=specs or [it.channel for it in features] != names)
     data = source.declare(arrays) if "SELECTION" in source.uses else ""

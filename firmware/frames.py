@@ -16,7 +16,7 @@ from thinwire.operators.frames.curves.coder import RESTLESS, STAY, ZERO
 from thinwire.operators.frames.curves.model import Curves, position_counts
 from thinwire.operators.frames.format import mixed_sizes
 from thinwire.operators.frames.framer import MOST_SKIPPED
-from thinwire.operators.frames.header import CHECKSUM_BYTES
+from thinwire.operators.frames.header import CHECKSUM_BYTES, with_generation
 from thinwire.operators.frames.tables import Tables
 from thinwire.operators.frames.varints import varints
 from thinwire.operators.models.interfaces import code_type
@@ -59,9 +59,13 @@ def add_frames(source: Source, node: Node, pipeline: Pipeline, *, coded: bool) -
     source.add("tw_outbox.c")
 
 
-def add_link(source: Source, node: Node, pipeline: Pipeline) -> None:
+def add_link(source: Source, node: Node, pipeline: Pipeline, generation: int) -> None:
     """Add delivery to a bridge or gateway, by runs and receipts."""
     header = 1 + len(varints([2 * _LATEST_NS // pipeline.hop_ns])) + CHECKSUM_BYTES
+    if generation:
+        source.use(GENERATION=True)
+        source.constants["GENERATION"] = generation
+        header += len(with_generation(generation, b""))
     sizes = _frame_sizes(source, node, MOST_ADDED_BYTES + header)
     if (least := sizes["LEAST_FRAME_BYTES"]) > _LARGEST_FRAME_BYTES:
         raise UserError(

@@ -27,10 +27,8 @@ class Layer(NamedTuple):
 def read_layers(graph: Graph) -> list[Layer]:
     if not graph.exact:
         raise UserError(f"a network in floats gives other last bits on every CPU. {_WAY_OUT}")
-    try:
-        import onnx
-    except ImportError as error:
-        raise UserError("reading this bundle's network needs onnx: pip install onnx") from error
+    import onnx
+
     content = onnx.load_model_from_string(graph.onnx.tobytes()).graph
     if not _LAYERS.fullmatch("".join(f"{node.op_type} " for node in content.node)):
         raise UserError(f"the only network that has a twin in C is the perceptron. {_WAY_OUT}")

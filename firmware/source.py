@@ -126,12 +126,12 @@ def literal(value: object) -> str:
         return str(value).lower()
     if not isinstance(value, float | np.floating):
         return str(value)
-    if not math.isfinite(value):
-        return "NAN" if math.isnan(value) else "INFINITY" if value > 0 else "-INFINITY"
-    suffix = "f" if isinstance(value, np.float32) else ""
-    if float(value).is_integer() and abs(value) < 1e6:
-        return f"{value:.1f}{suffix}"
-    return re.sub(r"\.?0*p", "p", float(value).hex()) + suffix
+    number, suffix = float(value), "f" if isinstance(value, np.float32) else ""
+    if not math.isfinite(number):
+        return "NAN" if math.isnan(number) else "INFINITY" if number > 0 else "-INFINITY"
+    if number.is_integer() and abs(number) < 1e6:
+        return f"{number:.1f}{suffix}"
+    return re.sub(r"\.?0*p", "p", number.hex()) + suffix
 
 
 def quoted(text: str) -> str:

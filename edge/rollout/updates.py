@@ -84,7 +84,7 @@ class Updates:
         for site, live in generations.live.items():
             if can_tell and max(live) and self._told.get(site) != (connection.connects, live):
                 self._told[site] = (connection.connects, live.copy())
-                holdings = orjson.dumps({"version": VERSION, "runs": list(live.items())})
+                holdings = write_holdings(live)
                 for node in generations.nodes:
                     connection.publish(self._topics.holdings(site, node), holdings, 1, retain=True)
             if self._offers:
@@ -176,6 +176,11 @@ class Updates:
 
     def _runs(self, site: str, node: str) -> _Holdings:
         return self._holdings.get((site, node), {0: ALWAYS})
+
+
+def write_holdings(runs: _Holdings) -> bytes:
+    """Return the message that says which generations a node runs, each from which tick."""
+    return orjson.dumps({"version": VERSION, "runs": list(runs.items())})
 
 
 def _read_holdings(payload: bytes) -> _Holdings:

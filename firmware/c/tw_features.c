@@ -131,8 +131,13 @@ void tw_features_push(tw_device *device, const tw_sample *values, bool has_row) 
 #if USES_SELECTION
     tw_real features[TW_FEATURES];
     for (unsigned index = 0; index < TW_FEATURES; index++) {
-      features[index] = values[used[columns[index]]];
-      if (TW_MISSING(features[index])) lack(&slot, columns[index]);
+#if USES_REORDERING
+      unsigned column = columns[index];
+#else
+      unsigned column = index;
+#endif
+      features[index] = values[used[column]];
+      if (TW_MISSING(features[index])) lack(&slot, column);
     }
 #else
     const tw_real *features = values;

@@ -10,6 +10,11 @@
 enum { VERSION = 0x40, SHORT = 0xB0, WHOLE = 0xF0, ASK = 0xF1 }; /* First bytes. */
 enum { CHANGED = 0x40, RUN_FRAMES = 64, RUN_BYTES = 2, CHECKSUM_BYTES = 4, ID_BYTES = 6 };
 enum { TAKES_RUNS = 1, OUT_OF_STEP = 2, CALL = 4 }; /* The flags of a receipt. */
+#if USES_GENERATION
+#define MARK_BYTES 2 /* A rollout's generation goes in front of a frame, outside its checksum. */
+#else
+#define MARK_BYTES 0
+#endif
 #define MOST_STALLS 3 /* Each doubles the time before the next try. */
 
 static uint32_t bit(unsigned frame) { return (uint32_t)1 << frame; }
@@ -57,7 +62,7 @@ TW_APART static size_t shorten(tw_link *link, const tw_span *span, uint8_t *mess
   uint8_t changes[12], *frame = message + RUN_BYTES;
   tw_writer out = {changes, 0, sizeof changes};
   int64_t gap = 2 * (span->start - link->run_stop);
-  size_t rest = 1;
+  size_t rest = MARK_BYTES + 1;
   for (int number = 0; number < 2; number += frame[rest++] < 128) continue;
   if (gap || span->ticks != link->run_ticks) tw_put_varint(&out, 2u * span->ticks + (gap != 0));
   if (gap) tw_put_varint(&out, (uint64_t)gap);
@@ -65,7 +70,7 @@ TW_APART static size_t shorten(tw_link *link, const tw_span *span, uint8_t *mess
   message[0] = WHOLE;
   message[1] = link->place;
   if (link->place && gap >= 0 && out.size <= rest) {
-    message[0] = (uint8_t)(frame[0] - VERSION + SHORT);
+    message[0] = (uint8_t)(frame[MARK_BYTES] - VERSION + SHORT);
     if (out.size) message[1] |= CHANGED;
     move_down(frame + out.size, frame + rest, size - rest);
     memcpy(frame, changes, out.size);
@@ -92,16 +97,22 @@ TW_APART static int send_next(tw_device *device, uint8_t *message, size_t most_b
     return 0;
   }
   size_t before = link->is_open && link->takes_runs ? RUN_BYTES : 0;
-  if (most_bytes <= before + CHECKSUM_BYTES) return TW_TOO_SMALL;
-  tw_writer out = {message + before, 0, most_bytes - before - CHECKSUM_BYTES};
+  if (most_bytes <= before + MARK_BYTES + CHECKSUM_BYTES) return TW_TOO_SMALL;
+  size_t room = most_bytes - before - MARK_BYTES - CHECKSUM_BYTES;
+  tw_writer out = {message + before + MARK_BYTES, 0, room};
   bool is_fit = put_fitting(device, &span, &out);
   if (device->status == TW_STORAGE) return 0;
   if (!is_fit) return TW_TOO_SMALL;
 
   uint32_t checksum = tw_crc32(out.bytes, out.size, TW_SEED);
   for (int shift = 0; shift < 32; shift += 8) out.bytes[out.size++] = (uint8_t)(checksum >> shift);
-  tw_identity(out.bytes, out.size, link->identities[link->count]);
   if (out.bytes[0] & (TW_FLAG_LACKING | TW_FLAG_TIMING)) link->extended |= bit(link->count);
+#if USES_GENERATION
+  out.bytes -= MARK_BYTES, out.size += MARK_BYTES;
+  out.bytes[0] = 0x80 | TW_GENERATION >> 8;
+  out.bytes[1] = TW_GENERATION & 0xFF;
+#endif
+  tw_identity(out.bytes, out.size, link->identities[link->count]);
   if (!before) link->plain |= bit(link->count);
   link->slots[link->count++] = (uint16_t)(span.stop - span.first);
   link->next = span.stop;

@@ -1,5 +1,6 @@
 """The outbox, receipts and clock of exported C, against the bridge's own far end."""
 
+import json
 import random
 from functools import cache
 
@@ -9,7 +10,8 @@ import pytest
 from benchmarks.firmware.boards import Board, Bridge, Status, Stopped
 from tests import sensors
 from tests.firmware.twins import START_MS, built, c_frames, python_frames, rough, said, steady
-from thinwire.operators.frames.header import HOLDS, frame_id, peek
+from thinwire.edge.rollout.generations import ALWAYS
+from thinwire.operators.frames.header import HOLDS, frame_id, peek, with_generation
 from thinwire.transport import receipts
 from thinwire.transport.far_end import CALL
 
@@ -156,6 +158,17 @@ def test_frames_are_cut_to_any_budget_and_only_the_last_piece_holds(tmp_path):
         assert len(pieces) > len(whole)
         assert said(slow, "a", pieces) == said(slow, "a", whole)
         assert holding(pieces) == holding(whole)
+
+
+def test_frames_of_a_rollout_carry_its_generation_and_the_site_can_be_told(tmp_path):
+    firmware = built(bundle(), "a", tmp_path, generation=300)
+    readings = rough(bundle().parts["a"], VALUES[:, :500])
+    marked = [with_generation(300, it) for it in python_frames(bundle(), "a", readings)]
+    assert c_frames(firmware, readings, tmp_path) == marked
+    header = (firmware.library / "src/thinwire_model.h").read_text()
+    assert 'TW_HAS_TOPIC(site) "simulated/" site "/a/has"' in header
+    message = json.loads(header.partition("#define TW_HAS ")[2].splitlines()[0])
+    assert json.loads(message)["runs"] == [[300, ALWAYS]]
 
 
 def test_a_budget_that_holds_no_tick_is_an_error_and_loses_nothing(rig):

@@ -1,6 +1,7 @@
 """Each family's frames in C are Python's, on the host and on emulated microcontrollers."""
 
 import warnings
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -55,6 +56,13 @@ def perceptron(**settings):
     return train(tiny.pipeline(), tiny.rows(), model="mlp", **settings), "a", tiny.rows()
 
 
+def sending_floats():
+    bundle, node, rows = perceptron(bits=8)
+    encoder = bundle.parts[node].encoder
+    encoder = replace(encoder, sending=replace(encoder.sending, edges=None))
+    return with_part(bundle, node, encoder=encoder, tables=None), node, rows
+
+
 def only_scaling():
     bundle, node, rows = perceptron(bits=8)
     return (
@@ -106,7 +114,7 @@ ON_THE_HOST = {
     "lightgbm": lambda: family("lightgbm_zero_as_missing", "regression"),
     "scikit-learn": lambda: family("histogram_boosting", "binary"),
     "linear terms": lambda: family("linear", "multiclass"),
-    "perceptron that sends floats": lambda: perceptron(bits=32),
+    "perceptron that sends floats": sending_floats,
     "a network's inputs": only_scaling,
 }
 

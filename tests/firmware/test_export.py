@@ -13,10 +13,11 @@ from tests import sensors
 from tests.factoring.neural import tiny
 from tests.factoring.neural.tiny import quick_compilation  # noqa: F401
 from tests.firmware.twins import or_skip, with_part
-from thinwire import UserError, export, train
+from thinwire import UserError, export, split, train
 from thinwire.cli.main import main
 from thinwire.operators.features.channels import Channel
 from thinwire.operators.features.spec import Feature
+from thinwire.recordings.simulator import simulated_pipeline
 
 HOSTILE = ["*/ #error x /*", "??/", "a\n#error b\\", "$data", "", "é", "A b", "a-b", "unknown"]
 bundle = cache(sensors.bundle)
@@ -91,6 +92,19 @@ def test_cmake_builds_it_and_names_that_are_code_stay_text(tmp_path):
     boards.run(["cmake", "-B", "build", "-DCMAKE_C_FLAGS=-Wall -Werror -trigraphs"], tmp_path)
     boards.run(["cmake", "--build", "build"], tmp_path)
     assert boards.run([tmp_path / "build/app"]) == "-1 10 9 simulated/home/a/r"
+
+
+def test_a_node_that_answers_is_refused(tmp_path):
+    alone = {"devices": {"a": {"channels": ["*_*"]}}, "offload": "never"}
+    pipeline = simulated_pipeline(target="load") | alone
+    with pytest.raises(UserError, match=r"answers for its site.*without `offload`"):
+        export(split(pipeline, sensors.model("trees"), sensors.rows()), "a", tmp_path)
+
+
+def test_the_flash_that_export_prints_holds_for_lorawan_too(tmp_path):
+    facts = export(bundle(), "a", tmp_path / "a", lorawan=True)
+    code = or_skip(boards.build, tmp_path / "a", "m0").flash_bytes() - facts["data_bytes"]
+    assert code <= facts["code_bytes"] <= 1.2 * code
 
 
 def test_a_child_of_a_gateway_gets_the_topic_of_its_link(tmp_path):

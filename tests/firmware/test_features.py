@@ -51,6 +51,8 @@ def statistics(channel, length, kinds=EXACT, **settings):
 
 CASES = {
     "filters and holds": ({}, RULED, [Feature("f", it.name) for it in RULED]),
+    "plain channels": ({}, PLAIN, [Feature("f", "x"), Feature("f", "y")]),
+    "plain channels in another order": ({}, PLAIN, [Feature("f", "y"), Feature("f", "x")]),
     "lags of held floats": (
         {"step": "15625us"},
         [Channel("x", hold_ticks=2), Channel("y", hold_ticks=40, combine="max")],
@@ -104,8 +106,10 @@ def case(name):
     return Bundle(pipeline, {"a": replace(part, encoder=encoder, tables=tables)}, None), readings
 
 
-@pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [(name, it) for name in CASES for it in (["host"] if "plain" in name else TARGETS)],
+)
 def test_features_gaps_and_lacking_channels_are_pythons(name, target, tmp_path):
     bundle, readings = case(name)
     made = c_frames(built(bundle, "a", tmp_path, target, tables=False), readings, tmp_path)
