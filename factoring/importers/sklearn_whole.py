@@ -60,7 +60,8 @@ def read(steps: Sequence[Any], inputs: Sequence[Input], reason: str) -> tuple[Fr
     row = np.zeros((len(front.sources), 1))
     for i, labels in front.labels.items() if alone else ():
         row[i] = 0 if front.looked_up[i] or i in texts else labels[0]
-    graphs, known, failure = [], {}, None
+    graphs: list[WholeGraph] = []
+    known, failure = {}, None
     for options, kind in product((_FAST_DISTANCES, {}), (np.float64, np.float32)):
         if graphs and kind is np.float64:
             break

@@ -112,8 +112,8 @@ class Probe:
     def _steps(self, device: str, column: int, codes: Ints, moves: tuple[Ints, Ints]) -> Floats:
         """Return the distance from each of some rising `codes` to the next."""
         sent, count = self._sent.own[device][column], self._rows_a_step
-        tried = np.linspace(0, len(codes) - 1, self._most_steps + 1)
-        tried = np.unique(tried.round().astype(np.int64))
+        evenly = np.linspace(0, len(codes) - 1, self._most_steps + 1)
+        tried = np.unique(evenly.round().astype(np.int64))
         knots = codes[tried]
         order = self._rows[np.argsort(sent[self._rows] + self._random.random(len(self._rows)))]
         reach = max(len(order) // 20, count)
