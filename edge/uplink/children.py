@@ -57,6 +57,7 @@ class Children:
     ) -> None:
         self._links = links
         self._counters = counters
+        counters.levels.setdefault("frames_waiting", 0)
         self._waiting: deque[tuple[str, bytes]] = deque()
         self._unsafe: deque[tuple[Arrival, bool]] = deque(maxlen=MAX_WAITING)
         """Each frame taken since `safe`, and whether it was kept. A full disk may last for days,

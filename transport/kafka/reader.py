@@ -53,6 +53,8 @@ class Reader:
         wants: Callable[[int], bool] = lambda partition: True,
     ) -> None:
         self._topic, self._counters, self._wants = topic, counters, wants
+        # An alert on the rise of a metric needs to have seen it at 0.
+        counters.counts.setdefault("kafka_resets", 0)
         self.positions = dict(positions)
         """Those after the records that were taken."""
         self.partitions = tuple(positions)

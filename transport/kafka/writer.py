@@ -40,6 +40,8 @@ class KafkaWriter:
     def __init__(self, cluster: KafkaCluster, counters: Counters, stop: threading.Event) -> None:
         self._cluster = cluster
         self._counters = counters
+        # An alert on the rise of a metric needs to have seen it at 0.
+        counters.counts.setdefault("kafka_resets", 0)
         self._stop = stop
         self._producer = patiently(self._new_producer, counters, stop)
         self._is_stalled = False

@@ -291,6 +291,12 @@ def test_a_site_is_quiet_by_the_pace_of_its_own_bundle(cloud):
     assert cloud.counters.levels["sites_quiet"] == 2
 
 
+def test_the_metrics_to_alert_on_are_there_before_anything_goes_wrong(cloud):
+    cloud.run(1)
+    summary = cloud.counters.summary()
+    assert [summary[it] for it in ("kafka_resets", "frames_waiting", "sites_quiet")] == [0, 0, 0]
+
+
 def test_a_released_partition_s_offset_carries_on_in_its_lane():
     log = MemoryLog(partitions=4)
     for partition in (1, 1, 3):
