@@ -2,7 +2,7 @@
 
 A receipt names frames by their content, so it can never confirm others. Version 1 lists their
 identities, and is all that release 0.1.0 reads or writes. Version 2 names whole ranges of a run.
-docs/formats/kafka.md specifies both.
+docs/formats/links.md specifies both.
 """
 
 import hashlib

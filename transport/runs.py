@@ -4,7 +4,7 @@ Outboxes and Kafka hold whole frames. A run exists only on a link, and the far e
 first frame goes whole, and each later one leaves out what follows from the one before: the mark
 of its generation, its first tick and its length in ticks. The checksum always travels, and
 receipts name restored frames, so a frame that was restored wrongly is neither used nor confirmed.
-docs/formats/kafka.md specifies the messages.
+docs/formats/links.md specifies the messages.
 """
 
 from typing import NamedTuple
