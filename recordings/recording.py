@@ -228,14 +228,16 @@ class Recording:
             return slotted(chunk.keys, feed.group, slots, len(places))
 
         texts = {columns[at] for at, it in enumerate(channels) if it.categories is not None}
-        frames: Iterator[pl.DataFrame] = (
-            pl.concat([read(layout, *part) for part in parts], how="vertical_relaxed")
-            for layout, parts in self._chunks(set(columns), texts)
-        )
-        if not self._survey.in_order or len(held) > 1 or max(map(len, self._feeds)) > 1:
+        chunks = self._chunks(set(columns), texts)
+        frames: Iterator[pl.DataFrame]
+        if self._survey.in_order and len(held) == 1 and max(map(len, self._feeds)) == 1:
+            frames = (read(layout, *part) for layout, (part,) in chunks)
+        else:
+            fed = ([read(layout, *part) for part in parts] for layout, parts in chunks)
+            joined = (pl.concat(it, how="vertical_relaxed") for it in fed)
+            mixed = (it.cast({pl.Float32: pl.Float64}) for it in joined)
             keys = (chunk.keys for layout in self.layouts for chunk in layout.chunks((), ()))
-            frames = (it.cast({pl.Float32: pl.Float64}) for it in frames)
-            frames = sort(frames, keys, self._survey.rows * (8 * len(places) + 28))
+            frames = sort(mixed, keys, self._survey.rows * (8 * len(places) + 28))
         for stretch in chain.from_iterable(map(stretches, frames)):
             any_gone = any(reader.saw_gone for reader in readers.values())
             for times, values in (

@@ -94,13 +94,13 @@ class CellReader:
 
     def read(self, cells: pl.Series, rows: pl.Series) -> pl.Series:
         """Return Float32 or Float64 values, with null or NaN for no reading, or `GONE`."""
-        if not is_scalar(cells.dtype):
+        if not (is_number := cells.dtype.is_numeric()) and not is_scalar(cells.dtype):
             raise UserError(f"{self._where(rows[0])}: expected numbers or text, got {cells.dtype}.")
         if (categories := self._reader.categories) is not None:
             codes = self._by_rules(cells.cast(pl.String), rows)
             self.unseen += int((codes == len(categories)).sum())
             return pl.Series(codes)
-        if cells.dtype.is_numeric():
+        if is_number:
             plain = cells if cells.dtype == pl.Float32 else cells.cast(pl.Float64)
         else:
             plain = _plain(cells := cells.cast(pl.String), self._reader.decimal)
@@ -109,11 +109,13 @@ class CellReader:
             marked = plain.is_in(listed).fill_null(False).to_numpy()
             self.saw_gone |= bool(marked.any())
             plain = pl.Series(np.where(marked, GONE, plain.to_numpy())).set(plain.is_null(), None)
-        if self._reader.unit != "" and len(bare := (plain.is_finite() & (plain != 0)).arg_true()):
-            try:
-                self._reader.keep_unit("", cells[bare[0]])
-            except BadData as error:
-                raise UserError(f"{self._where(rows[bare[0]])}: {error}.") from error
+        if self._reader.unit != "":
+            values = plain.to_numpy()
+            for at in np.flatnonzero(np.isfinite(values) & (values != 0))[:1].tolist():
+                try:
+                    self._reader.keep_unit("", cells[at])
+                except BadData as error:
+                    raise UserError(f"{self._where(rows[at])}: {error}.") from error
         if plain.null_count() == cells.null_count():
             return plain
         odd = (plain.is_null() & cells.is_not_null()).arg_true()

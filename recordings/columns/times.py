@@ -88,12 +88,12 @@ def settle_date_order(clocks: Sequence["Clock"]) -> None:
     """Decide for dates such as 03/04/2024 which part is the day, from any rows that show it."""
     doubtful = [clock for clock in clocks if clock.doubtful]
     dates: set[rules.DateParts] = set()
-    orders: list[str] = []
     for clock in doubtful:
+        enough = 1 if "." in clock.doubtful[:3] else 13  # No one puts the month first with dots.
         for chunk in clock.table.chunks(clock.columns):
             found = clock.text(chunk).str.extract_groups(rf"^\D*{rules.DOUBTFUL_DATE}")
             dates.update(found.struct.unnest().drop_nulls().unique().iter_rows())
-            if len(dates) > 12 and len(orders := rules.date_orders(dates)) == 1:
+            if len(dates) >= enough and len(rules.date_orders(dates)) == 1:
                 break
     for clock in doubtful:
         orders = rules.date_orders(dates)
