@@ -18,8 +18,9 @@ _ROUTINES = {
     "FOLDS": 900,
     "ROOTS": 1400,
     "RANKS": 2000,
+    "LORAWAN": 400,
 }
-"""What the compiler's routines, and calls of them, add: always, and for each kind of arithmetic."""
+"""What the compiler's routines, and calls of them, add: always, and for each part that is used."""
 _NOT_CODE = re.compile(r"/\*.*?\*/|^#[^\n]*|\] = \{.*?\};", re.S | re.M)
 """Comments, directives and the contents of arrays."""
 
