@@ -1,7 +1,6 @@
 """`edge` on a real broker, when its files, its disk or its clock change under it."""
 
 import json
-import struct
 import subprocess
 import time
 from contextlib import ExitStack, closing
@@ -20,6 +19,7 @@ from thinwire.runtime.salvage import open_mended
 from thinwire.runtime.store import DamagedState, Store
 from thinwire.transport.mqtt.connection import MqttBroker, MqttConnection
 from thinwire.transport.notices import is_notice
+from thinwire.transport.receipts import range_of, write_ranges
 from thinwire.transport.topics import RECEIPTS, Topics, sender_of
 
 ROWS = sensors.rows(sites=3, ticks=200)
@@ -48,7 +48,7 @@ class FarEnd:
                 (run,) = self.bundle.node(node).frames.unpack([payload])
                 ticks = range(run.start - FIRST, run.stop - FIRST)
                 self.ticks.setdefault((site, node), set()).update(ticks)
-            receipt = struct.pack("<BI", 1, self.unix_s) + frame_id(payload)
+            receipt = write_ranges(self.unix_s, 0, [range_of(frame_id(payload))])
             self._link.publish(topic + RECEIPTS, receipt)
 
     def edge(self, source, sites=SITES[:1], nodes="a", **settings):
