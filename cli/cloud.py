@@ -13,8 +13,9 @@ from thinwire.cli.console import PATH, option, thinwire_command
 @jobs.state_option
 @option("--wait", metavar="DURATION", help="How long a tick waits for a silent device.")
 @option("-o", "--output", type=PATH, help="Also add predictions to this .jsonl or .csv file.")
-@option("--to-mqtt", "mqtt", metavar="URL", help="Also publish predictions on this broker.")
+@option("--to-mqtt", "mqtt", metavar="URL", help="Also publish predictions and alerts there.")
 @option("--one-per-record", is_flag=True, help="Write each prediction as a record of its own.")
+@option("--alerts", type=PATH, metavar="RULES.toml", help="Raise alerts by these rules.")
 @option("--addresses", metavar="[HOST:]PORT,...", help="Every process of a cluster, in order.")
 @option("--process", default=0, help="This process's place among --addresses.")
 @jobs.metrics_option

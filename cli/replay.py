@@ -2,12 +2,15 @@
 
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from thinwire.cli.console import PATH, option, progress_bar, result, table, thinwire_command
 from thinwire.operators.errors import UserError
+
+if TYPE_CHECKING:
+    import polars as pl
 
 _BYTES = {
     "body": "body_bytes",
@@ -19,6 +22,7 @@ _BYTES = {
 }
 
 _MOST_NAMED = 5
+_MOST_ONSETS = 10
 _DRIFT = {
     False: "no sign of drift",
     None: "too short a recording to tell drift from a busy spell",
@@ -30,6 +34,8 @@ _DRIFT = {
 @click.argument("bundle", type=PATH)
 @click.argument("recordings", type=PATH, nargs=-1)
 @option("-o", "--output", type=PATH, required=True, help="A .parquet, .csv or .jsonl file.")
+@option("--alerts", type=PATH, metavar="RULES.toml", help="Show what these rules would raise.")
+@option("--alerts-output", type=PATH, help="Write each alert's start and end to this file.")
 @option("--mqtt", metavar="URL", help="Send the frames through this broker and --kafka.")
 @option("--kafka", metavar="HOST:PORT", help="Kafka's brokers.")
 @option("--speed", type=float, help="A multiple of real time.  [default: as fast as it can]")
@@ -43,6 +49,8 @@ def command(
     bundle: Path,
     recordings: tuple[Path, ...],
     output: Path,
+    alerts: Path | None,
+    alerts_output: Path | None,
     mqtt: str | None,
     kafka: str | None,
     speed: float | None,
@@ -55,21 +63,34 @@ def command(
 ) -> None:
     """Run recordings through the device and cloud flows, and write the predictions."""
     from thinwire.flows.replay import recompute, replay
+    from thinwire.recordings.writer import TableWriter, check_output
 
     if any(output.resolve() == path.resolve() for path in recordings):
         raise UserError(f"--output: {output} is a recording. Give the predictions another name.")
+    if alerts_output:
+        if alerts is None or alerts_output.resolve() == output.resolve():
+            raise UserError("--alerts-output needs --alerts, and another name than --output.")
+        check_output(alerts_output, [bundle, *recordings])
+    episodes = alerts_output and TableWriter(alerts_output)
+    asked: dict[str, Any] = {"output": output, "alerts": alerts}
     if from_kafka or since or until or not recordings:
         if recordings or link or lorawan or kafka is None:
             raise UserError(
                 "expected either recordings, or --from-kafka with --kafka (and --since, --until)."
             )
-        done = recompute(bundle, kafka=kafka, since=since, until=until, output=output)
+        done = recompute(bundle, kafka=kafka, since=since, until=until, **asked)
     else:
         with progress_bar("Replaying") as progress:
             through: dict[str, Any] = {"mqtt": mqtt, "kafka": kafka, "speed": speed, "link": link}
             through |= {"lorawan": lorawan, "region": region}
-            done = replay(bundle, recordings, output=output, progress=progress, **through)
-    result(done.summary, _describe(done.summary, output))
+            done = replay(bundle, recordings, progress=progress, **asked, **through)
+    lines = [_describe(done.summary, output)]
+    if done.alerts is not None:
+        lines += _describe_alerts(done.summary["alerts"], done.alerts)
+        if episodes:
+            with episodes:
+                episodes.write(done.alerts)
+    result(done.summary, "\n".join(lines))
 
 
 def _describe(summary: dict[str, Any], output: Path) -> str:
@@ -134,6 +155,18 @@ def _describe_target(summary: dict[str, Any]) -> list[str]:
         differ = f"in {error:.2%} of labels" if recall else f"by {error:.3g} RMS"
         lines.append(f"live predictions would differ from these {differ}")
         lines += [f"live recall of each class: {', '.join(recall)}"] * bool(recall)
+    return lines
+
+
+def _describe_alerts(counts: dict[str, dict[str, int]], episodes: "pl.DataFrame") -> list[str]:
+    rows = [[rule, *(f"{count:,}" for count in own.values())] for rule, own in counts.items()]
+    lines = ["", table(["alert", "onsets", "firing at the end", "times unknown"], rows)]
+    fired = episodes.filter(state="firing")
+    for site, rule, source, _, start, end in fired.head(_MOST_ONSETS).iter_rows():
+        until = f"to {end:%F %T}" if end else "to the end"
+        lines.append(f"{site}: {rule}{f' ({source})' if source else ''} from {start:%F %T} {until}")
+    if (more := fired.height - _MOST_ONSETS) > 0:
+        lines.append(f"and {more:,} more, which --alerts-output lists")
     return lines
 
 

@@ -14,6 +14,9 @@ from bytewax.dataflow import Dataflow, Stream
 
 from thinwire.bundle.bundle import BundleLike, load_bundle
 from thinwire.bundle.keys import parse_duration
+from thinwire.flows.alert_steps.outlets import AlertOutlets
+from thinwire.flows.alert_steps.rules_file import RulesLike, load_rules
+from thinwire.flows.alert_steps.shard import AlertShard, alert_steps
 from thinwire.flows.cloud_steps.bundle_log import BundleLog
 from thinwire.flows.cloud_steps.catalogue import Catalogue
 from thinwire.flows.cloud_steps.check import FrameChecker
@@ -70,6 +73,7 @@ def run_cloud(
     mqtt: str | None = None,
     output: str | PathLike[str] | None = None,
     one_per_record: bool = False,
+    alerts: RulesLike | None = None,
     addresses: Sequence[str] = (),
     process: int = 0,
     metrics: str | None = None,
@@ -77,10 +81,12 @@ def run_cloud(
 ) -> dict[str, Any]:
     """Emit predictions until `stop` is set, and return what was counted.
 
-    For a cluster, give each process the same `addresses` and `state`, and its own `process`.
+    `alerts` is a file of rules. For a cluster, give each process the same `addresses` and `state`,
+    and its own `process`.
     """
     bundle, stop, counters = load_bundle(bundle), stop or threading.Event(), Counters()
     require_way_back(bundle, mqtt)
+    rules = None if alerts is None else load_rules(alerts, bundle)
     wait_s = (bundle.pipeline.wait_ns if wait is None else parse_duration(wait)) / 1e9
     folder = Path(state or STATE_FOLDER / bundle.pipeline.name / "cloud")
     topics, cluster = Topics(bundle.pipeline.name), KafkaCluster.from_address(kafka)
@@ -130,6 +136,14 @@ def run_cloud(
         results = predictions_from(frames, bundle_log, SHARDS, open_shard, counters)
         if bundle.pipeline.heartbeat_ticks:
             op.inspect("live_error", results, live)
+        if rules:
+            outlets = AlertOutlets(rules, topics, cluster, writer, outputs.mqtt, counters, stop)
+
+            def open_alerts(resumed: Any) -> AlertShard:
+                shard = AlertShard(rules, bundle.pipeline, wait_s, folder, outlets, resumed)
+                return stack.enter_context(closing(shard))
+
+            alert_steps(results, frames, rules, open_alerts)
         op.output("write", op.key_on("here", results, lambda _: sink.key), sink)
 
         log.info("predicting with bundle %s into %s", bundle.id, topics.kafka_predictions)

@@ -17,6 +17,7 @@ from thinwire.bundle.bundle import BundleLike, load_bundle
 from thinwire.edge.nodes.node_set import Frames
 from thinwire.edge.readings.parser import Parser
 from thinwire.edge.rollout.generations import Generations
+from thinwire.flows.alert_steps.rules_file import RulesLike, load_rules
 from thinwire.flows.cloud import predictions_from
 from thinwire.flows.cloud_steps.catalogue import Catalogue
 from thinwire.flows.cloud_steps.predict import ROWS_A_TABLE, Predictions
@@ -57,6 +58,8 @@ class Replay:
     predictions: pl.DataFrame
     """The final revision of each tick. It has no rows if they were written to a file."""
     summary: dict[str, Any]
+    alerts: pl.DataFrame | None = None
+    """A row for each time that an alert was firing or unknown, if there were rules."""
 
 
 def replay(
@@ -64,6 +67,7 @@ def replay(
     recordings: RecordingsLike,
     *,
     output: str | PathLike[str] | None = None,
+    alerts: RulesLike | None = None,
     mqtt: str | None = None,
     kafka: str | None = None,
     speed: float | None = None,
@@ -76,7 +80,7 @@ def replay(
 
     With an `output` file, memory stays bounded. `speed` is a multiple of real time. `link` is
     the trace over which a learnt policy decides. `lorawan` is a spreading factor, such as "SF7",
-    at which to estimate airtime in `region`.
+    at which to estimate airtime in `region`. `alerts` is a file of rules.
     """
     began_s = time.perf_counter()
     if (mqtt is None) != (kafka is None):
@@ -85,6 +89,7 @@ def replay(
     pipeline, links, answer_handler = bundle.pipeline, Links(bundle), TracedAnswers(bundle, link)
     airtime = None if lorawan is None else Airtime(bundle, rate_of(lorawan, region))
     writer = None if output is None else TableWriter(output)
+    rules = None if alerts is None else load_rules(alerts, bundle)
     with ExitStack() as stack:
         recording = stack.enter_context(
             open_recording(recordings, pipeline.recording, pipeline.step_ns)
@@ -94,7 +99,7 @@ def replay(
             pipeline.features.target_channel(column, recording.categories(column))
             for column in filter(recording.find, pipeline.recording.targets)
         ]
-        results = stack.enter_context(ReplayResults(bundle, targets))
+        results = stack.enter_context(ReplayResults(bundle, targets, rules))
 
         live = LiveView(bundle) if pipeline.heartbeat_ticks else None
         refusals: list[UserError] = []
@@ -158,6 +163,7 @@ def recompute(
     since: datetime | None = None,
     until: datetime | None = None,
     output: str | PathLike[str] | None = None,
+    alerts: RulesLike | None = None,
 ) -> Replay:
     """Predict again from the frames that Kafka holds, for the times from `since` up to `until`."""
     from thinwire.flows.cloud_steps.bundle_log import bundle_log_of
@@ -166,7 +172,8 @@ def recompute(
     began_s = time.perf_counter()
     bundle, counters = load_bundle(bundle), Counters()
     links, writer = Links(bundle), None if output is None else TableWriter(output)
-    with ReplayResults(bundle) as results, bundle_log_of(bundle, kafka) as bundle_log:
+    rules = None if alerts is None else load_rules(alerts, bundle)
+    with ReplayResults(bundle, (), rules) as results, bundle_log_of(bundle, kafka) as bundle_log:
         frames, results.times_ns = stored_frames(bundle, kafka, since, until, links, counters)
         predict_finite(frames, bundle_log, results, counters)
         return _conclude(results, writer, links, counters, began_s)
@@ -219,4 +226,5 @@ def _conclude(
         summary
         | {"rows": counters.counts["readings"], **readings, "set_aside": counters.by_cause()}
         | {"seconds": seconds, "predictions_per_second": summary["predictions"] / seconds},
+        results.alerts.table() if results.alerts else None,
     )

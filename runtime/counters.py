@@ -18,6 +18,8 @@ class Counters:
         self._quiet = quiet
         self.counts: Counter[str] = Counter()
         self.levels: dict[str, float] = {}
+        self.labelled: dict[str, dict[tuple[tuple[str, str], ...], float]] = {}
+        """Levels by name, and then by the names and values of their labels."""
         self.aside: Counter[tuple[str, str]] = Counter()
         """By cause and by where it came from."""
         self.lost: Counter[str] = Counter()

@@ -43,6 +43,11 @@ class _Metrics(Collector):
             yield CounterMetricFamily(self._prefix + name, name.replace("_", " "), count)
         for name, level in [*counters.levels.items(), ("healthy", not problems(counters))]:
             yield GaugeMetricFamily(self._prefix + name, name.replace("_", " "), level)
+        for name, levels in list(counters.labelled.items()):
+            family = GaugeMetricFamily(self._prefix + name, name.replace("_", " "))
+            for named, level in list(levels.items()):
+                family.add_sample(family.name, dict(named), level)
+            yield family
         aside = CounterMetricFamily(
             self._prefix + "set_aside", "what was dropped", labels=["cause", "source"]
         )

@@ -68,6 +68,16 @@ class Topics:
         """The MQTT topic of a site's predictions."""
         return f"{self.name}/predictions/{escape(site)}/out"
 
+    def alert(self, site: str, rule: str, source: str = "") -> str:
+        """The MQTT topic of an alert's state. Its fourth level keeps it apart from any link's."""
+        about = f"/{quote(source, safe='')}" if source else ""
+        return f"{self.name}/alerts/{escape(site)}/rule/{rule}{about}"
+
+    @property
+    def alerts(self) -> str:
+        """The MQTT filter for the state of every alert."""
+        return f"{self.name}/alerts/+/rule/#"
+
     def replies(self, site: str, node: str) -> str:
         """The MQTT topic of the cloud's answers to the ticks that a node offloads."""
         return self.link(site, node) + REPLIES
@@ -83,6 +93,10 @@ class Topics:
     def holdings(self, site: str, node: str) -> str:
         """The MQTT topic on which a node tells the others of its site which generations it runs."""
         return f"{self.link(site, node)}/has"
+
+    @property
+    def kafka_alerts(self) -> str:
+        return f"{self.name}.alerts"
 
     @property
     def kafka_bundles(self) -> str:

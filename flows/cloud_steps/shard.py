@@ -15,6 +15,7 @@ from typing import Any
 from bytewax.operators import StatefulBatchLogic
 
 from thinwire.flows.cloud_steps.catalogue import Catalogue, Checked, ModelVersion
+from thinwire.flows.cloud_steps.caught_up_clock import CaughtUpClock
 from thinwire.flows.cloud_steps.check import ShardBatch
 from thinwire.flows.cloud_steps.join import Ready, VersionJoin
 from thinwire.flows.cloud_steps.waiting import WaitingFrames
@@ -29,12 +30,11 @@ from thinwire.runtime.join_store import DiskJoinStore
 from thinwire.runtime.lifecycle import read_clocks
 from thinwire.runtime.retention import revising_s
 from thinwire.runtime.store import Store
-from thinwire.transport.kafka.records import CaughtUp, DeadLetter, SiteNote
+from thinwire.transport.kafka.records import DeadLetter, SiteNote
 
 VERSION = 1
 UNDO_KEPT = 8
 """Bytewax reads on only once an epoch is committed, so it is never this many behind."""
-_MOST_CREDIT_S = 1.0
 _LONG_AGO_S = 1e9
 _SITE, _MODEL_VERSION = itemgetter(0), itemgetter(1)
 
@@ -60,9 +60,7 @@ class Shard(StatefulBatchLogic[ShardBatch, Ready | DeadLetter, dict[str, Any]]):
         self._folder = folder
         self._counters = counters
         self._serial: int = resumed["serial"] if resumed else 0
-        self._clock_s: float = resumed["clock_s"] if resumed else 0.0
-        """It runs only while every partition is caught up: being behind is not silence."""
-        self._credit_s: dict[int, float] = {}
+        self._clock = CaughtUpClock(resumed["clock_s"] if resumed else 0.0)
         self._joins: dict[ModelVersion, VersionJoin] = {}
         self._used: set[ModelVersion] = set(resumed.get("used", ())) if resumed else set()
         self._name: str | None = None
@@ -70,7 +68,7 @@ class Shard(StatefulBatchLogic[ShardBatch, Ready | DeadLetter, dict[str, Any]]):
             self._open(resumed["name"])
             for version, state in resumed["editions"].items():
                 if catalogue.has(version[1]):
-                    self._join_of(version).restore(state, self._clock_s)
+                    self._join_of(version).restore(state, self._clock.now_s)
 
     def close(self) -> None:
         if self._name is not None:
@@ -79,23 +77,23 @@ class Shard(StatefulBatchLogic[ShardBatch, Ready | DeadLetter, dict[str, Any]]):
     def on_batch(self, values: list[ShardBatch]) -> tuple[Iterable[Ready | DeadLetter], bool]:
         if self._name is None:
             self._open(values[0].shard)
-        clock_s, dead = self._clock_s, []
+        clock_s, dead = self._clock.now_s, []
         for _, frames, caught_up, letters, early in values:
             for version, alike in groupby(frames, _MODEL_VERSION):
                 self._sites.hear(map(_SITE, alike), self._catalogue.bundle(version[1]).pipeline)
             self._add(frames)
             for idle in caught_up:
-                self._count_time(idle)
+                self._clock.count(idle)
             dead += letters
             for letter in early:
                 self._sites.hear([letter.site or ""], self._catalogue.base.pipeline)
                 dead += self._waiting.add(letter) if self._folder else [letter]
-        if self._clock_s > clock_s:
+        if self._clock.now_s > clock_s:
             dead += self._look_again()
         for version_join in self._joins.values():
             dead += version_join.settle()
-            if self._clock_s > clock_s:
-                version_join.join.advance(self._clock_s)
+            if self._clock.now_s > clock_s:
+                version_join.join.advance(self._clock.now_s)
         return [*self._ready(), *dead], self.RETAIN
 
     def on_eof(self) -> tuple[Iterable[Ready | DeadLetter], bool]:
@@ -130,7 +128,7 @@ class Shard(StatefulBatchLogic[ShardBatch, Ready | DeadLetter, dict[str, Any]]):
             "version": VERSION,
             "name": self._name,
             "serial": self._serial,
-            "clock_s": self._clock_s,
+            "clock_s": self._clock.now_s,
             "used": sorted(self._used),
             "editions": {version: it.state() for version, it in self._joins.items()},
         }
@@ -140,7 +138,7 @@ class Shard(StatefulBatchLogic[ShardBatch, Ready | DeadLetter, dict[str, Any]]):
 
     def _add(self, frames: list[Checked]) -> None:
         for version, alike in groupby(frames, _MODEL_VERSION):
-            self._join_of(version).add(list(alike), self._clock_s)
+            self._join_of(version).add(list(alike), self._clock.now_s)
 
     def _look_again(self) -> list[DeadLetter]:
         """Do what waits for the cloud to be caught up, and return the frames that it gives up."""
@@ -149,7 +147,7 @@ class Shard(StatefulBatchLogic[ShardBatch, Ready | DeadLetter, dict[str, Any]]):
         frames, dead = self._waiting.release(now_ns)
         self._counters.counts["frames"] += len(frames)
         self._add(frames)
-        self._sites.look(self._clock_s, now_ns, self._waiting.by_site)
+        self._sites.look(self._clock.now_s, now_ns, self._waiting.by_site)
         return dead
 
     def _join_of(self, version: ModelVersion) -> VersionJoin:
@@ -209,16 +207,8 @@ class Shard(StatefulBatchLogic[ShardBatch, Ready | DeadLetter, dict[str, Any]]):
         duplicates = to.duplicates
         for slot, run in runs:
             if slot in slots:
-                to.add(site, slots[slot], run, self._clock_s, _LONG_AGO_S)
+                to.add(site, slots[slot], run, self._clock.now_s, _LONG_AGO_S)
         to.duplicates = duplicates
-
-    def _count_time(self, idle: CaughtUp) -> None:
-        credit = self._credit_s
-        earned_s = credit.get(idle.lane, 0) + idle.seconds
-        credit[idle.lane] = min(earned_s, _MOST_CREDIT_S)
-        if len(credit) == idle.lanes and (passed_s := min(credit.values())) > 0:
-            self._clock_s += passed_s
-            self._credit_s = {lane: left - passed_s for lane, left in credit.items()}
 
     def _open(self, name: str) -> None:
         path = self._folder and self._folder / f"join-{name}.db"
@@ -240,7 +230,7 @@ class Shard(StatefulBatchLogic[ShardBatch, Ready | DeadLetter, dict[str, Any]]):
         pipeline = self._catalogue.base.pipeline
         self._waiting = WaitingFrames(self._catalogue, store, self._counters)
         self._sites = SiteWatch(
-            pipeline, store, self._counters, self._tell, self._clock_s, self._live_error
+            pipeline, store, self._counters, self._tell, self._clock.now_s, self._live_error
         )
 
 

@@ -66,9 +66,9 @@ class Outputs:
         self._one_per_record = one_per_record
         with ExitStack() as stack:
             self._file = path and stack.enter_context(closing(GrowingFile(path)))
-            self._mqtt = mqtt and stack.enter_context(MqttConnection(mqtt))
-            if self._mqtt and not self._mqtt.wait_connected(5) and self._mqtt.refusal:
-                raise UserError(self._mqtt.refusal)
+            self.mqtt = mqtt and stack.enter_context(MqttConnection(mqtt))
+            if self.mqtt and not self.mqtt.wait_connected(5) and self.mqtt.refusal:
+                raise UserError(self.mqtt.refusal)
             self.close = stack.pop_all().close
 
     def write(self, item: Predictions | DeadLetter) -> None:
@@ -80,9 +80,9 @@ class Outputs:
             self._kafka.send(self._topics.kafka_dead_letters, key, item.to_json())
             return
         self._count(item)
-        if self._mqtt:
+        if self.mqtt:
             for topic, reply in replies(item):
-                self._publish(self._mqtt, topic, [reply])
+                self._publish(self.mqtt, topic, [reply])
         text, borders = json_lines(item)
         ends, first = borders.tolist(), 0
         stretches = zip(item.sites, item.lengths.tolist(), strict=True)
@@ -90,8 +90,8 @@ class Outputs:
             own = ends[first : (first := first + sum(length for _, length in alike)) + 1]
             for value in _lines(text, own) if self._one_per_record else _arrays(text, own):
                 self._kafka.send(self._topics.kafka_predictions, site.encode(), value)
-            if self._mqtt:
-                self._publish(self._mqtt, self._topics.predictions(site), _lines(text, own))
+            if self.mqtt:
+                self._publish(self.mqtt, self._topics.predictions(site), _lines(text, own))
         if self._file:
             self._file.write(item, _lines(text, ends))
 

@@ -2,14 +2,16 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import Any, Self
 
 import polars as pl
 
 from thinwire.bundle.bundle import Bundle
 from thinwire.flows.cloud_steps.predict import Predictions, empty_table, to_table
+from thinwire.flows.replay_steps.alerts import ReplayAlerts
 from thinwire.flows.replay_steps.scoring import TargetScore
+from thinwire.operators.alerts.rules import Rules
 from thinwire.operators.blocks import Readings
 from thinwire.operators.errors import UserError
 from thinwire.operators.features.channels import Channel
@@ -20,7 +22,9 @@ from thinwire.recordings.ordering.spool import Spool
 class ReplayResults:
     """Gathers predictions, and those of the `targets` that a recording has, in any order."""
 
-    def __init__(self, bundle: Bundle, targets: Sequence[Channel] = ()) -> None:
+    def __init__(
+        self, bundle: Bundle, targets: Sequence[Channel] = (), rules: Rules | None = None
+    ) -> None:
         self._bundle = bundle
         self.times_ns: range | None = None
         """If set, the only times to keep."""
@@ -29,6 +33,7 @@ class ReplayResults:
         self._missing_channels: Counter[str] = Counter()
         self._cleanup = ExitStack()
         self._predictions = self._cleanup.enter_context(Spool())
+        self.alerts = rules and self._cleanup.enter_context(closing(ReplayAlerts(rules)))
         outputs, names = bundle.cloud.output.each, bundle.pipeline.recording.targets
         self._answers = [f"\0answer {place}" for place in range(len(outputs))]
         self._scores: dict[str, TargetScore] = {}
@@ -57,6 +62,8 @@ class ReplayResults:
         if times_ns := self.times_ns:
             table = table.filter(pl.col("time").is_between(times_ns[0], times_ns[-1]))
         self._predictions.add(table)
+        if self.alerts:
+            self.alerts.add(predictions, times_ns)
 
     def noting_targets(self, blocks: Iterable[Readings]) -> Iterator[Readings]:
         """Pass blocks on, keeping the targets, which are their last channels."""
@@ -85,6 +92,7 @@ class ReplayResults:
         return {
             "predictions": self._rows,
             **by_target(self._bundle.cloud.output, scores),
+            **(self.alerts.summary() if self.alerts else {}),
             "missing_share": self._incomplete / rows,
             "missing_share_by_device": {
                 it: self._missing[it] / rows for it in self._bundle.devices

@@ -43,14 +43,14 @@ def rollout_rights(pipeline: Pipeline, site: str, node: str | None) -> Iterator[
 
 def job_rights(name: str) -> dict[str, list[Right]]:
     """The rights of the users that belong to no site."""
-    predictions = f"{name}/predictions/+/out"
+    results = f"{name}/predictions/+/out", Topics(name).alerts
     # Nodes take only signed offers, so a bridge can repeat a rollout and cannot make one.
     offering: list[Right] = [("write", f"{name}/+/+/offer"), ("write", Topics(name).part("+", "+"))]
     return {
         "bridge": [*_receives(Topics(name).uplinks()), *offering],
-        "cloud": [("write", predictions), ("write", Topics(name).uplinks() + REPLIES)],
+        "cloud": [("write", it) for it in (*results, Topics(name).uplinks() + REPLIES)],
         "operator": [
-            ("read", predictions),
+            *(("read", it) for it in results),
             *offering,
             ("readwrite", f"{name}-replay/#"),
             ("readwrite", f"{name}-load/#"),

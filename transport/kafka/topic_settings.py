@@ -11,11 +11,12 @@ FRAME_RETENTION_MS = 30 * 86_400_000
 # Kafka deletes records by their stamps and refuses some, so no job's clock may set them.
 _EVERY_TOPIC = {"cleanup.policy": "delete", "message.timestamp.type": "LogAppendTime"}
 _BY_KIND = {
+    "alerts": {"retention.ms": str(FRAME_RETENTION_MS)},
     "frames": {"retention.ms": str(FRAME_RETENTION_MS)},
     "bundles": {"retention.ms": "-1", "retention.bytes": "-1"},
     "sites": {"cleanup.policy": "compact"},
 }
-_IN_ONE_PARTITION = ("bundles", "dead-letters", "sites")
+_IN_ONE_PARTITION = ("alerts", "bundles", "dead-letters", "sites")
 
 
 def prepare_topic(cluster: KafkaCluster, name: str, partitions: int = PARTITIONS) -> TopicFacts:

@@ -1,0 +1,1 @@
+"""Alerts: rules, and the episodes that they make of a site's predictions."""
