@@ -36,6 +36,7 @@ _DRIFT = {
 @option("-o", "--output", type=PATH, required=True, help="A .parquet, .csv or .jsonl file.")
 @option("--alerts", type=PATH, metavar="RULES.toml", help="Show what these rules would raise.")
 @option("--alerts-output", type=PATH, help="Write each alert's start and end to this file.")
+@option("--report", type=PATH, metavar="FILE.html", help="Also draw the run on one page.")
 @option("--mqtt", metavar="URL", help="Send the frames through this broker and --kafka.")
 @option("--kafka", metavar="HOST:PORT", help="Kafka's brokers.")
 @option("--speed", type=float, help="A multiple of real time.  [default: as fast as it can]")
@@ -51,6 +52,7 @@ def command(
     output: Path,
     alerts: Path | None,
     alerts_output: Path | None,
+    report: Path | None,
     mqtt: str | None,
     kafka: str | None,
     speed: float | None,
@@ -72,7 +74,7 @@ def command(
             raise UserError("--alerts-output needs --alerts, and another name than --output.")
         check_output(alerts_output, [bundle, *recordings])
     episodes = alerts_output and TableWriter(alerts_output)
-    asked: dict[str, Any] = {"output": output, "alerts": alerts}
+    asked: dict[str, Any] = {"output": output, "alerts": alerts, "report": report}
     if from_kafka or since or until or not recordings:
         if recordings or link or lorawan or kafka is None:
             raise UserError(

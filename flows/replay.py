@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import bytewax.operators as op
 import polars as pl
 from bytewax.dataflow import Dataflow, Stream
 
-from thinwire.bundle.bundle import BundleLike, load_bundle
+from thinwire.bundle.bundle import Bundle, BundleLike, load_bundle
 from thinwire.edge.nodes.node_set import Frames
 from thinwire.edge.readings.parser import Parser
 from thinwire.edge.rollout.generations import Generations
@@ -30,6 +31,8 @@ from thinwire.flows.replay_steps.airtime import Airtime
 from thinwire.flows.replay_steps.link_bytes import Links
 from thinwire.flows.replay_steps.link_trace import TracedAnswers
 from thinwire.flows.replay_steps.live_view import LiveView
+from thinwire.flows.replay_steps.outline import Outline
+from thinwire.flows.replay_steps.report import replay_page
 from thinwire.flows.replay_steps.results import ReplayResults
 from thinwire.flows.replay_steps.source import RecordingSource, channels_in
 from thinwire.operators.blocks import Readings
@@ -38,7 +41,7 @@ from thinwire.operators.live.clocks import Now
 from thinwire.operators.models.output import add_facts
 from thinwire.operators.offload.costs import Trace
 from thinwire.recordings.recording import RecordingsLike, open_recording
-from thinwire.recordings.writer import TableWriter, with_times
+from thinwire.recordings.writer import TableWriter, check_output, with_times
 from thinwire.runtime.counters import Counters
 from thinwire.runtime.lifecycle import run_flow
 from thinwire.runtime.sinks import CallSink
@@ -68,6 +71,7 @@ def replay(
     *,
     output: str | PathLike[str] | None = None,
     alerts: RulesLike | None = None,
+    report: str | PathLike[str] | None = None,
     mqtt: str | None = None,
     kafka: str | None = None,
     speed: float | None = None,
@@ -80,7 +84,8 @@ def replay(
 
     With an `output` file, memory stays bounded. `speed` is a multiple of real time. `link` is
     the trace over which a learnt policy decides. `lorawan` is a spreading factor, such as "SF7",
-    at which to estimate airtime in `region`. `alerts` is a file of rules.
+    at which to estimate airtime in `region`. `alerts` is a file of rules, and `report` an HTML
+    page to write.
     """
     began_s = time.perf_counter()
     if (mqtt is None) != (kafka is None):
@@ -90,6 +95,7 @@ def replay(
     airtime = None if lorawan is None else Airtime(bundle, rate_of(lorawan, region))
     writer = None if output is None else TableWriter(output)
     rules = None if alerts is None else load_rules(alerts, bundle)
+    outline = _outline_for(bundle, report)
     with ExitStack() as stack:
         recording = stack.enter_context(
             open_recording(recordings, pipeline.recording, pipeline.step_ns)
@@ -99,7 +105,7 @@ def replay(
             pipeline.features.target_channel(column, recording.categories(column))
             for column in filter(recording.find, pipeline.recording.targets)
         ]
-        results = stack.enter_context(ReplayResults(bundle, targets, rules))
+        results = stack.enter_context(ReplayResults(bundle, targets, rules, outline))
 
         live = LiveView(bundle) if pipeline.heartbeat_ticks else None
         refusals: list[UserError] = []
@@ -125,6 +131,8 @@ def replay(
         def measure(batch: Batch) -> None:
             for frames in batch.internal + batch.frames:
                 links.count(frames)
+                if outline:
+                    outline.count(frames)
                 if airtime:
                     airtime.count(frames)
             if live:
@@ -149,7 +157,7 @@ def replay(
         for cause, count in recording.statistics().set_aside.items():
             counters.aside[cause, "recording"] += count
         links.replies = answer_handler.offloaded
-        done = _conclude(results, writer, links, counters, began_s)
+        done = _conclude(results, writer, report, links, counters, began_s)
     done.summary["drift"] = judge_links(bundle, done.summary["links"])
     add_facts(done.summary, answer_handler.summary() | (live.summary() if live else {}))
     done.summary.update(airtime.summary() if airtime else {})
@@ -164,6 +172,7 @@ def recompute(
     until: datetime | None = None,
     output: str | PathLike[str] | None = None,
     alerts: RulesLike | None = None,
+    report: str | PathLike[str] | None = None,
 ) -> Replay:
     """Predict again from the frames that Kafka holds, for the times from `since` up to `until`."""
     from thinwire.flows.cloud_steps.bundle_log import bundle_log_of
@@ -173,10 +182,29 @@ def recompute(
     bundle, counters = load_bundle(bundle), Counters()
     links, writer = Links(bundle), None if output is None else TableWriter(output)
     rules = None if alerts is None else load_rules(alerts, bundle)
-    with ReplayResults(bundle, (), rules) as results, bundle_log_of(bundle, kafka) as bundle_log:
-        frames, results.times_ns = stored_frames(bundle, kafka, since, until, links, counters)
+    outline = _outline_for(bundle, report)
+
+    def measure(frames: Frames) -> None:
+        links.count(frames)
+        if outline:
+            outline.count(frames)
+
+    with (
+        ReplayResults(bundle, (), rules, outline) as results,
+        bundle_log_of(bundle, kafka) as bundle_log,
+    ):
+        frames, results.times_ns = stored_frames(bundle, kafka, since, until, measure, counters)
         predict_finite(frames, bundle_log, results, counters)
-        return _conclude(results, writer, links, counters, began_s)
+        return _conclude(results, writer, report, links, counters, began_s)
+
+
+def _outline_for(bundle: Bundle, report: str | PathLike[str] | None) -> Outline | None:
+    if report is None:
+        return None
+    if Path(report).suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"--report: expected a name that ends in .html, got {report}.")
+    check_output(Path(report))
+    return Outline(bundle)
 
 
 def _delivery(frames: Frames) -> Delivery:
@@ -206,6 +234,7 @@ def predict_finite(
 def _conclude(
     results: ReplayResults,
     writer: TableWriter | None,
+    report: str | PathLike[str] | None,
     links: Links,
     counters: Counters,
     began_s: float,
@@ -219,6 +248,10 @@ def _conclude(
             writer.write(kept[0])
     predictions = with_times(pl.concat(kept))
     summary = results.summary() | links.summary()
+    alerts = results.alerts.table() if results.alerts else None
+    if report and results.outline:
+        rules = results.alerts.rules.own if results.alerts else ()
+        Path(report).write_text(replay_page(results.outline, summary, rules, alerts), "utf-8")
     seconds = time.perf_counter() - began_s
     readings = {name: n for name, n in counters.counts.items() if name.startswith("readings_")}
     return Replay(
@@ -226,5 +259,5 @@ def _conclude(
         summary
         | {"rows": counters.counts["readings"], **readings, "set_aside": counters.by_cause()}
         | {"seconds": seconds, "predictions_per_second": summary["predictions"] / seconds},
-        results.alerts.table() if results.alerts else None,
+        alerts,
     )

@@ -125,8 +125,8 @@ class Chart:
             [point for point in series.points if self.x.holds(point.x) and self.y.holds(point.y)]
             for series in self.series
         ]
-        across = _Scale(self.x, [point.x for points in drawn for point in points])
-        up = _Scale(self.y, [point.y for points in drawn for point in points])
+        across = Scale(self.x, [point.x for points in drawn for point in points])
+        up = Scale(self.y, [point.y for points in drawn for point in points])
         parts = []
         for tick in across.ticks():
             x = f"{across.percent(tick):.2f}%"
@@ -162,7 +162,7 @@ class Chart:
         return f"color:var(--{self.series[i].colour or COLOURS[i % len(COLOURS)]})"
 
 
-class _Scale:
+class Scale:
     """An axis stretched over some values."""
 
     def __init__(self, axis: Axis, values: Sequence[float]) -> None:

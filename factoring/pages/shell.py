@@ -21,6 +21,17 @@ dd{margin:0;font-size:1.5rem;font-weight:600}
 figure{margin:1rem 0}
 .plot{padding:.6rem .8rem 1.7rem 3.6rem}
 .plot>svg{display:block;width:100%;height:19rem;overflow:visible}
+figcaption{font-weight:600}
+.low>svg{height:10rem}
+.lanes{font-size:.87rem;overflow-wrap:anywhere}
+.lanes>div{margin-top:.3rem}
+.lanes>svg{height:.9rem;margin-top:1px;background:color-mix(in srgb,var(--rule) 35%,transparent)}
+.lanes>.axis{height:1px}
+figcaption+.plot+.legend{margin:0 0 0 3.4rem}
+.fine{stroke-width:1.3;stroke-linejoin:round}
+.band{fill:currentColor;opacity:.22}
+.limit{stroke:currentColor;stroke-width:1.5;stroke-dasharray:5 3}
+.swatch{stroke:currentColor;stroke-width:10}
 .across{text-align:center}
 .legend{display:flex;flex-wrap:wrap;gap:0 1rem;list-style:none;padding:0;font-size:.87rem}
 .legend li{display:flex;align-items:center;gap:.2rem}
@@ -43,7 +54,7 @@ summary.bar>:first-child::before{content:"+ ";color:var(--blue)}
 .within{margin:.1rem 0 .6rem .2rem;padding-left:.8rem;border-left:2px solid var(--rule);
 font-size:.87rem}
 @media (max-width:40rem){.bar{grid-template-columns:minmax(0,1fr) auto;padding:.25rem 0}
-.track{grid-area:2/1/3/3;height:.45rem}table{font-size:.87rem}}
+.track{grid-area:2/1/3/3;height:.45rem}table{font-size:.87rem}.spare{display:none}}
 """
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width,initial-scale=1">'

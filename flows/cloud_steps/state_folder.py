@@ -83,7 +83,10 @@ def explaining_faults(folder: Path) -> Iterator[None]:
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error:
+    # An error that `run_flow` let out from under Bytewax's is among its own causes.
+    seen = set()
+    while error and id(error) not in seen:
+        seen.add(id(error))
         yield error
         error = error.__cause__ or error.__context__
 

@@ -1,5 +1,6 @@
 """The alerts that a replay's predictions raise."""
 
+from collections import Counter
 from typing import Any
 
 import polars as pl
@@ -56,6 +57,10 @@ class ReplayAlerts:
         table = pl.DataFrame(rows, schema, orient="row").sort("site", "start", *_TEXTS[1:])
         times = pl.col(_TIMES).cast(pl.Datetime("ns", "UTC"))
         return table.with_columns(times, pl.col("source").replace("", None))
+
+    def onsets(self) -> Counter[str]:
+        """Count each site's."""
+        return Counter(site for (site, _), it in self._episodes.items() if it.state == FIRING)
 
     def summary(self) -> dict[str, Any]:
         """For each rule, count its onsets, those that last to the end, and its unknown spells."""

@@ -44,7 +44,9 @@ class Links:
         self.replies = 0
         """How many the cloud sent back to a node that offloads."""
 
-    def count(self, frames: Frames) -> None:
+    def count(self, frames: Frames) -> list[tuple[int, int, int]]:
+        """Return the first tick, the stop and the size of each."""
+        spans = []
         link = self._links.setdefault((frames.node, frames.to), _Link())
         topic, hop_ns = self._topics.link(*frames[:3]), self._pipeline.hop_ns
         keepalive_ns = self._pipeline.keepalive_s * 10**9
@@ -58,9 +60,11 @@ class Links:
             link.header_bytes += header_bytes
             link.pings += (stop - start) * hop_ns // keepalive_ns
             link.tick = start
+            spans.append((start, stop, len(payload)))
         link.frames += len(payloads)
         link.payload_bytes += sum(map(len, payloads))
         link.topic_bytes += len(topic) * len(payloads)
+        return spans
 
     def summary(self) -> dict[str, Any]:
         """Return the totals of the links that reach the cloud, and under `links` each one's own."""

@@ -10,6 +10,7 @@ import polars as pl
 from thinwire.bundle.bundle import Bundle
 from thinwire.flows.cloud_steps.predict import Predictions, empty_table, to_table
 from thinwire.flows.replay_steps.alerts import ReplayAlerts
+from thinwire.flows.replay_steps.outline import Outline
 from thinwire.flows.replay_steps.scoring import TargetScore
 from thinwire.operators.alerts.rules import Rules
 from thinwire.operators.blocks import Readings
@@ -23,9 +24,13 @@ class ReplayResults:
     """Gathers predictions, and those of the `targets` that a recording has, in any order."""
 
     def __init__(
-        self, bundle: Bundle, targets: Sequence[Channel] = (), rules: Rules | None = None
+        self,
+        bundle: Bundle,
+        targets: Sequence[Channel] = (),
+        rules: Rules | None = None,
+        outline: Outline | None = None,
     ) -> None:
-        self._bundle = bundle
+        self._bundle, self.outline = bundle, outline
         self.times_ns: range | None = None
         """If set, the only times to keep."""
         self._rows = self._incomplete = self._lacking = 0
@@ -64,6 +69,8 @@ class ReplayResults:
         self._predictions.add(table)
         if self.alerts:
             self.alerts.add(predictions, times_ns)
+        if self.outline:
+            self.outline.extend(table)
 
     def noting_targets(self, blocks: Iterable[Readings]) -> Iterator[Readings]:
         """Pass blocks on, keeping the targets, which are their last channels."""
@@ -74,13 +81,17 @@ class ReplayResults:
     def tables(self) -> Iterator[pl.DataFrame]:
         """Yield the final predictions in site and time order: one table or more."""
         yield empty_table(self._bundle)
+        if self.outline:
+            self.outline.choose(self.alerts.onsets() if self.alerts else Counter())
         for table in self._predictions.sorted():
             table = _highest_revisions(table)
             self._rows += table.height
             self._incomplete += _count(table["missing"], self._missing)
             self._lacking += _count(table["missing_channels"], self._missing_channels)
             for answer, score in self._scores.items():
-                score.add(table, answer)
+                score.add(table, answer, self.outline)
+            if self.outline:
+                self.outline.add(table, self._answers)
             yield table.drop(self._answers)
 
     def summary(self) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import polars as pl
 
 from thinwire.bundle.pipeline import Pipeline
 from thinwire.flows.cloud_steps.predict import ROWS_A_TABLE
+from thinwire.flows.replay_steps.outline import Outline
 from thinwire.operators.blocks import Floats, Ints, Readings
 from thinwire.operators.features.channels import Channel
 from thinwire.operators.features.targets import Targets
@@ -22,6 +23,7 @@ class TargetScore:
 
     def __init__(self, pipeline: Pipeline, output: Output, target: Channel, spool: Spool) -> None:
         self._pipeline, self._target, self._spool = pipeline, target, spool
+        self._output = output
         self.scorer = Scorer(output)
         self._noted: list[tuple[str, Ints, Floats]] = []
         """Values that wait to share a table, which is costly to make."""
@@ -51,7 +53,7 @@ class TargetScore:
             yield block
         self._note(site, targets.flush() if targets else ())
 
-    def add(self, table: pl.DataFrame, answer: str) -> None:
+    def add(self, table: pl.DataFrame, answer: str, outline: Outline | None = None) -> None:
         """Score the column `answer`. Tables come in site and time order, after all blocks."""
         if self._sorted is None:
             self._spool_noted()
@@ -67,6 +69,10 @@ class TargetScore:
             pairs = table.select("site", "time", answer).join(waiting, on=["site", "time"])
             answers, truth = pairs[answer].to_numpy(), pairs["target"].to_numpy()
             self.scorer.add(answers, truth, self._target.categories)
+            if outline:
+                outline.compare(
+                    self._output, pairs.rename({answer: "answer"}), self._target.categories
+                )
 
     def _note(self, site: str, pairs: Iterable[tuple[Ints, Floats]]) -> None:
         for ticks, values in pairs:

@@ -3,6 +3,7 @@
 import secrets
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from datetime import UTC, datetime, timedelta
@@ -17,7 +18,6 @@ from thinwire.edge.uplink.outbox import Outbox
 from thinwire.edge.uplink.sender import Uplink
 from thinwire.flows.bridge import Forwarder, carry
 from thinwire.flows.cloud_steps.source import FrameSource
-from thinwire.flows.replay_steps.link_bytes import Links
 from thinwire.operators.errors import BadData, UserError
 from thinwire.operators.frames.format import peek
 from thinwire.operators.frames.header import generation_of
@@ -109,7 +109,7 @@ def stored_frames(
     kafka: str,
     since: datetime | None,
     until: datetime | None,
-    links: Links,
+    measure: Callable[[Frames], None],
     counters: Counters,
 ) -> tuple[Stream[Any], range]:
     """Return a flow of the deployed pipeline's frames that bear on some times, and those times."""
@@ -139,7 +139,7 @@ def stored_frames(
             if header.start <= last and header.stop > first:
                 kept.append((node, payload))
                 if node in senders:
-                    links.count(Frames(item.site, node, None, [frame]))
+                    measure(Frames(item.site, node, None, [frame]))
         return item._replace(frames=kept)
 
     return op.map("wanted", _read(bundle, cluster, topics, extent, counters), wanted), times_ns

@@ -1,4 +1,4 @@
-# Alerting rules for Prometheus. docs/running/alerts.md says how to use them.
+# Alerting rules for Prometheus. docs/alerts/rules.md says how to use them.
 groups:
   - name: thinwire-sites
     rules:

@@ -195,7 +195,7 @@ class Scorer:
             return
         self._rows += len(target)
         if self._classes is not None:
-            self._total += int((prediction == self._class_indices(target, categories)).sum())
+            self._total += int((prediction == self.class_indices(target, categories)).sum())
         elif categories is None:
             self._total += float(np.square(prediction - target).sum())
         else:
@@ -213,7 +213,8 @@ class Scorer:
             return {"metric": metric, "value": None, "rows": 0, "reason": reason}
         return {"metric": metric, "value": value, "rows": self._rows, "reason": None}
 
-    def _class_indices(self, target: Floats, categories: Sequence[str] | None) -> NDArray[np.intp]:
+    def class_indices(self, target: Floats, categories: Sequence[str] | None) -> NDArray[np.intp]:
+        """Return each target's place among the classes, or -1."""
         values, inverse = np.unique(target, return_inverse=True)
         labels: list[Label] = values.tolist()
         if categories is not None:

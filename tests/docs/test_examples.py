@@ -19,10 +19,12 @@ from unittest import mock
 import pytest
 
 from tests.docs.pages import PAGES, examples_of, name_of
+from thinwire.bundle.bundle import load_bundle
 from thinwire.bundle.pipeline import load_pipeline
 from thinwire.cli.main import main
 from thinwire.edge.readings.mapping import load_mapping
 from thinwire.factoring.features import features
+from thinwire.flows.alert_steps.rules_file import load_rules
 from thinwire.infra.servers.server import free_port
 
 MAKE_DEMO = ["thinwire", "demo", "--keep", "demo"]
@@ -140,6 +142,10 @@ def test_toml_is_a_mapping_file_or_a_pipeline_or_completes_one(page, text, demo,
             name for it in sensors.values() for name in it.get("channels", [it.get("channel")])
         ]
         assert len(load_mapping(tmp_path / "mapping.toml", channels).sensors) >= len(sensors)
+        return
+    if tables.keys() & {"alerts", "quiet"}:
+        # One that is saved is checked by the examples that use it, against their own bundle.
+        assert SAVED.match(text) or load_rules(tables, load_bundle(demo / "model.bundle"))
         return
     saved = [block.text for block in examples_of(page, "toml") if SAVED.match(block.text)]
     base = tomllib.loads(saved[0] if saved else (demo / "thinwire.toml").read_text())

@@ -1,6 +1,8 @@
 rule_files: [../../infra/prometheus/thinwire.rules.yml]
+evaluation_interval: 1m
 tests:
   - name: an alert outlasts a restart of the cloud, and ends when it clears
+    interval: 1m
     input_series:
       - series: thinwire_cloud_alert_raised{instance="c",pipeline="p",site="s",rule="hot",severity="critical"}
         values: 0 1 stale _x8 1 0
@@ -15,6 +17,7 @@ tests:
             exp_annotations: { summary: "s: hot" }
 
   - name: each fault fires, and no sound job does
+    interval: 1m
     input_series:
       - { series: 'thinwire_cloud_alert_unknown{site="s",rule="hot"}', values: 1x70 }
       - { series: 'up{job="thinwire",instance="bad"}', values: 0x70 }
