@@ -34,6 +34,9 @@ LINKS = [
 ]
 PREDICTIONS = Topics("p").predictions("a")
 TOPICS = [*LINKS, *(f"{link}/r" for link in LINKS), PREDICTIONS, "p-replay/a/top", "p-load/a/top"]
+TOPICS += (
+    ALERTS := [Topics("p").alert("a", "hot"), Topics("p").alert("a", "quiet_channel", "x/#")]
+)
 both_kinds = pytest.mark.parametrize("certificates", [False, True])
 
 
@@ -74,7 +77,7 @@ def test_frames_and_receipts_travel_only_along_the_hierarchy(settings):
             *link("a/top", "p/a/top", "bridge"),
             *link("a/solo", "p/a/solo", "bridge"),
             *link("b/solo", "p/b/solo", "bridge"),
-            ("cloud", PREDICTIONS, "operator"),
+            *(("cloud", it, "operator") for it in (PREDICTIONS, *ALERTS)),
             ("operator", "p-replay/a/top", "operator"),
             ("operator", "p-load/a/top", "operator"),
         }
