@@ -95,11 +95,18 @@ def _note(row: dict[str, Any]) -> str:
 
 
 def _live_errors(rows: list[dict[str, Any]]) -> str:
-    errors = {row["site"]: row["site_live_error"] for row in rows}
-    known = [site for site, error in errors.items() if error is not None]
-    worst = sorted(known, key=lambda site: -errors[site])[:_MOST_NAMED]
-    named = ", ".join(f"{errors[site]:g} at {site}" for site in worst)
-    return named and f"\n\nThe largest live error, in the units of `tolerance`: {named}."
+    by_target: dict[str, dict[str, float]] = {}
+    for row in rows:
+        if (given := row["site_live_error"]) is not None:
+            for target, error in given.items() if isinstance(given, dict) else [("", given)]:
+                by_target.setdefault(target, {})[row["site"]] = error
+    text = ""
+    for target, errors in by_target.items():
+        worst = sorted(errors, key=lambda site: -errors[site])[:_MOST_NAMED]
+        named = ", ".join(f"{errors[site]:g} at {site}" for site in worst)
+        whose = target and f" of {target}"
+        text += f"\nThe largest live error{whose}, in the units of `tolerance`: {named}."
+    return text and f"\n{text}"
 
 
 def _span(seconds: float | None, sign: str = "") -> str:

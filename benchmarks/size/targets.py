@@ -22,7 +22,8 @@ CASES: dict[str, dict[str, Any]] = {
     "batched": {"max_delay": "60s"},
 }
 """A prediction each second, as `init` drafts it; one for each cycle; and one each second, sent once
-a minute. In that last case the body, which grows with each target, is most of the wire."""
+a minute. In that last case the body, which grows with each target, is most of the wire, so its
+share is shown for comparison only."""
 
 
 def measure(case: str, rows: pl.DataFrame) -> Iterator[Figure]:
@@ -49,7 +50,8 @@ def measure(case: str, rows: pl.DataFrame) -> Iterator[Figure]:
         changed += (own["prediction"] != made[f"{target}_prediction"]).sum()
     yield Figure(f"{case}: four deployments", apart, "wire bytes a prediction")
     yield Figure(f"{case}: one set of frames", together, "wire bytes a prediction")
-    yield Figure(f"{case}: share", 100 * together / apart, "%", at_most=40)
+    bound = None if case == "batched" else 40
+    yield Figure(f"{case}: share", 100 * together / apart, "%", at_most=bound)
     yield Figure(f"{case}: labels that differ", changed, at_most=0)
 
 

@@ -25,6 +25,8 @@ class Standing(NamedTuple):
     """Which rows the scores are of."""
     contenders: list[Contender]
     """The bundle itself comes first."""
+    doubt: str | None = None
+    """Why the scores say nothing of future use, if that is so."""
 
 
 def show_score(metric: str | None, value: float | None) -> str:
@@ -63,12 +65,13 @@ def standing(report: dict[str, Any]) -> Standing:
             wire = sent["float32_wire"] - sent["float32"] + sent[key]
             name = key.replace("_", " ")
             contenders.append(Contender(name, wire, sent[key], sent[key] + header, value))
-    return Standing(metric, rows, contenders)
+    doubt = (training or {}).get("cautions", {}).get("cannot_tell")
+    return Standing(metric, rows, contenders, doubt)
 
 
 def frontier_chart(report: dict[str, Any], title: str = "Score against bytes") -> Chart | None:
     """Return the chart, or None for a bundle that has no score."""
-    metric, rows, contenders = standing(report)
+    metric, rows, contenders, _ = standing(report)
     if metric is None:
         return None
 

@@ -25,6 +25,8 @@ from thinwire.factoring.pages.shell import Bar, bars, folded, page, section, tab
 from thinwire.operators.errors import UserError
 from thinwire.recordings.writer import check_output
 
+_DOUBTFUL = "These scores rest on too few occasions to tell how the model will do in use."
+
 
 def write_report(bundle: BundleLike, path: str | PathLike[str]) -> None:
     """Write a self-contained HTML page about a bundle that was split, trained or tuned."""
@@ -41,6 +43,11 @@ def write_report(bundle: BundleLike, path: str | PathLike[str]) -> None:
         facts["name"],
         tag("p", about, class_="faint"),
         _headline(facts),
+        *(
+            tag("p", line)
+            for name, it in (each or {"": facts}).items()
+            for line in _trust(name, it)
+        ),
         *(
             tag("p", it)
             for it in apart_lines(facts) + tolerance_lines(facts) + savings_lines(facts)
@@ -72,7 +79,7 @@ def _headline(facts: dict[str, Any]) -> Markup:
     scores = [
         (
             METRICS[it.metric] + f" of {name}" * bool(name),
-            show_score(it.metric, it.contenders[0].score),
+            "cannot tell" if it.doubt else show_score(it.metric, it.contenders[0].score),
         )
         for name, it in each.items()
         if it.metric
@@ -85,6 +92,16 @@ def _headline(facts: dict[str, Any]) -> Markup:
         ("Devices needed", f"{needed} of {needed + len(facts['unused'])}"),
     ]
     return tiles(figures)
+
+
+def _trust(target: str, facts: dict[str, Any]) -> list[str]:
+    """Repeat what `train` said of how far to trust a score."""
+    training = facts.get("training", {})
+    lines = list(training.get("cautions", {}).values())
+    if interval := training.get("interval"):
+        low, high = (show_score(training["metric"], it) for it in interval)
+        lines.insert(0, f"{METRICS[training['metric']]} has a 95% interval of {low} to {high}.")
+    return [f"{target}: {line}" if target else line for line in lines]
 
 
 def _scores(facts: dict[str, Any], compared: Standing) -> Markup:
@@ -103,6 +120,7 @@ def _scores(facts: dict[str, Any], compared: Standing) -> Markup:
     return section(
         "Score against bytes",
         _goal(facts["tuning"]) if "tuning" in facts else None,
+        _DOUBTFUL if compared.doubt else None,
         chart.figure()
         if chart
         else "There is no score: the data had no target that fits the model.",
@@ -175,7 +193,8 @@ def _silence(facts: dict[str, Any], compared: Standing) -> Markup:
         f"{show_score(metric, whole)} with all heard. The bar is the difference."
     )
     caveat = " The untuned model's figure is in brackets. The goal did not cover silent devices."
-    return section("The cost of losing a device", intro + caveat * bool(before), bars(rows))
+    intro += caveat * bool(before) + f" {_DOUBTFUL}" * bool(compared.doubt)
+    return section("The cost of losing a device", intro, bars(rows))
 
 
 def _changes(facts: dict[str, Any]) -> tuple[str, Markup]:

@@ -60,6 +60,7 @@ class LiveErrors:
 
     def __init__(self, output: Output) -> None:
         self._output = output
+        self.targets = [it.name for it in output.each]
         self.each = [LiveError(it) for it in output.each]
 
     def add(self, live: NDArray[Any], final: NDArray[Any]) -> None:

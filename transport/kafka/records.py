@@ -3,7 +3,7 @@
 import base64
 import struct
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import orjson
 
@@ -53,13 +53,17 @@ class CaughtUp(NamedTuple):
     seconds: float
 
 
+SiteError: TypeAlias = float | dict[str, float] | None
+"""A site's live error, by target if there are several."""
+
+
 class SiteNote(NamedTuple):
     """What the cloud knows of a site that its recent frames cannot show."""
 
     site: str
     quiet_since_ns: int | None
     frames_waiting: int
-    live_error: float | None = None
+    live_error: SiteError = None
 
     def to_json(self) -> bytes:
         return orjson.dumps({"version": 1, **self._asdict()})
@@ -71,7 +75,9 @@ def read_site_note(value: bytes) -> SiteNote | None:
         fields = orjson.loads(value)
         site, since_ns, waiting = (fields[name] for name in SiteNote._fields[:3])
         note = SiteNote(str(site), None if since_ns is None else int(since_ns), int(waiting))
-        if (error := fields.get("live_error")) is not None:
+        if isinstance(error := fields.get("live_error"), dict):
+            note = note._replace(live_error={name: float(it) for name, it in error.items()})
+        elif error is not None:
             note = note._replace(live_error=float(error))
         return note if fields["version"] == 1 else None
     except (KeyError, TypeError, ValueError):

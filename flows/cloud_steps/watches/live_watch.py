@@ -9,7 +9,7 @@ from thinwire.flows.cloud_steps.predict import Predictions
 from thinwire.operators.blocks import Evidence
 from thinwire.operators.models.live_error import LiveErrors
 from thinwire.runtime.counters import Counters
-from thinwire.transport.kafka.records import DeadLetter
+from thinwire.transport.kafka.records import DeadLetter, SiteError
 
 MOST_TICKS = 200_000
 """Bounds the memory. In a large fleet, the first sites to speak stand for the rest."""
@@ -30,10 +30,13 @@ class LiveWatch:
         self._site_errors: dict[str, tuple[str, LiveErrors]] = {}
         self._firsts: dict[str, dict[tuple[str, int], Any]] = {}
 
-    def error_at(self, site: str) -> float | None:
-        """Return the first target's live error at a site, to two digits, so it is seldom news."""
-        found = self._site_errors.get(site)
-        return None if found is None else float(f"{found[1].each[0].error:.2g}")
+    def error_at(self, site: str) -> SiteError:
+        """Return a site's live error to two digits, so that it is seldom news."""
+        if site not in self._site_errors:
+            return None
+        errors = self._site_errors[site][1]
+        rounded = [float(f"{it.error:.2g}") for it in errors.each]
+        return dict(zip(errors.targets, rounded, strict=True)) if len(rounded) > 1 else rounded[0]
 
     def __call__(self, _step: str, made: Predictions | DeadLetter) -> None:
         if not isinstance(made, Predictions) or not made.bundle.pipeline.heartbeat_ticks:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from thinwire.bundle.pipeline import SECOND_NS, Pipeline
 from thinwire.runtime.counters import Counters
 from thinwire.runtime.store import Store
-from thinwire.transport.kafka.records import SiteNote
+from thinwire.transport.kafka.records import SiteError, SiteNote
 
 FORGET_AFTER_S = 7 * 86_400
 """A site that was taken out of service looks like one that died."""
@@ -35,7 +35,7 @@ class SiteWatch:
         counters: Counters,
         tell: Callable[[SiteNote], None],
         clock_s: float,
-        live_error: Callable[[str], float | None],
+        live_error: Callable[[str], SiteError],
     ) -> None:
         self._live_error = live_error
         self._store, self._counters, self._tell = store, counters, tell

@@ -11,6 +11,7 @@ from thinwire.operators.errors import UserError
 from thinwire.recordings.simulator import simulate, simulated_pipeline
 
 ROWS = simulate(ticks=600)
+STEADY = ROWS.with_columns(late=(pl.int_range(pl.len()) >= 300).cast(int))
 
 
 class Page(HTMLParser):
@@ -37,6 +38,16 @@ def test_a_trained_bundle_shows_its_score_bytes_and_silent_devices(tmp_path):
         f"{report['bytes'][key]:.2f}" for key in ("wire", "payload", "mixed_radix", "float32")
     ]
     assert {*columns, *figures, *(f"{it:.1%}" for it in scores)} <= set(page.text.splitlines())
+
+
+def test_a_score_comes_with_its_interval_or_gives_way_to_cannot_tell(tmp_path):
+    bundle = train(simulated_pipeline(target=["late", "load"]), STEADY, model="tree")
+    late, load = (it["training"] for it in bundle.cloud.report["targets"].values())
+    text = Page(bundle, tmp_path).text
+    assert "Accuracy of late\ncannot tell\n" in text
+    assert f"late: {late['cautions']['cannot_tell']}" in text
+    assert f"RMSE of load\n{load['test']:.4g}\n" in text
+    assert f"load: RMSE has a 95% interval of {load['interval'][0]:.4g} to" in text
 
 
 def test_names_stay_text_and_nothing_is_fetched(tmp_path):

@@ -20,6 +20,7 @@ from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 from thinwire import replay, split
 from thinwire.bundle.bundle import parse_bundle
+from thinwire.cli.status import _live_errors
 from thinwire.edge.offload.answerer import Answerer
 from thinwire.edge.offload.pending_answers import PendingAnswers
 from thinwire.factoring.splitting.assemble import Piece
@@ -43,6 +44,7 @@ from thinwire.recordings.simulator import simulate, simulated_pipeline
 from thinwire.runtime.counters import Counters
 from thinwire.runtime.join_store import DiskJoinStore
 from thinwire.runtime.store import Store
+from thinwire.transport.kafka.records import SiteNote, read_site_note
 
 CHAIN = {"b": "a", "c": "b"}
 
@@ -271,6 +273,22 @@ def test_the_cloud_keeps_a_live_error_for_each_target():
             "live_error_heat": 3,
         }
     )
+    (site,) = final.sites
+    note = read_site_note(SiteNote(site, None, 0, watch.error_at(site)).to_json())
+    assert note.live_error == {"state": 0, "load": 2, "heat": 3}
+    told = _live_errors([{"site": site, "site_live_error": note.live_error}])
+    assert f"of heat, in the units of `tolerance`: 3 at {site}." in told
+
+
+def test_drift_shows_in_the_frames_that_several_targets_share():
+    long, later = rows(0, 6000), rows(1, 50_000)
+    models = {MAKERS[kind][0]: fitted(kind) for kind in MIXES["trees"][:2]}
+    bundle = split(pipeline(list(models)), models, long)
+    noise = np.random.default_rng(0).normal(size=len(later))
+    shaken = later.with_columns(pl.col("^b_.*$") + pl.col("^b_.*$").std() * pl.Series(noise) * 2)
+    calm, grown = (replay(bundle, it).summary["drift"] for it in (later, shaken))
+    assert calm["refresh_due"] is False
+    assert (grown["node"], grown["refresh_due"]) == ("b", True)
 
 
 def test_a_csv_file_is_added_to_after_a_restart_but_not_with_a_target_that_it_lacks(tmp_path):
