@@ -5,6 +5,8 @@ from typing import Any
 
 from thinwire.cli.console import table
 
+_NOTABLE = 1e-4
+
 
 def cost_figures(report: dict[str, Any]) -> dict[str, Any]:
     """Return the keys of a report that `describe_cost` tells of."""
@@ -65,11 +67,16 @@ def _describe_one(report: dict[str, Any]) -> str:
             )
         rows = f"{checked['rows']:,} rows of the data"
         lines.append(f"Same predictions as the library on {rows} and {crafted}.")
+        if tipped := report.get("whole", {}).get("borderline_rows"):
+            lines.append(
+                f"The exceptions are {tipped:,} of them, where rounding tips the answer and moves "
+                f"a raw score by up to {checked['largest_difference']:.2g}."
+            )
+        if (moved := checked.get("largest_probability_difference", 0)) > _NOTABLE:
+            lines.append(f"Rounding moves a probability by up to {moved:.2g}.")
     if "threshold" in report:
         lines.append(f"A score above {report['threshold']:.6g} is an outlier.")
     if whole := report.get("whole"):
-        if tipped := whole["borderline_rows"]:
-            lines.append(f"On {tipped:,} of them, rounding tips the answer to a neighbouring one.")
         lines.append(
             "This model runs whole in the cloud, so devices send its features without loss, "
             "which saves less than a split."

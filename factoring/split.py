@@ -149,13 +149,14 @@ def split_bound(table: FeatureTable, model: BoundModel, output: Output) -> Bundl
         pieces, head, mergers = terms.factor(table.pipeline, owned)
         bundle = assemble(table, pieces, head, output, description, mergers)
         crafted, allowance = terms.crafted_rows(), terms.allowed
+    differences = [compare(bundle, model, raw, allowance) for raw in (data, crafted)]
+    of_scores, of_chances = np.max(differences, axis=0).tolist()
     bundle.cloud.report["checked"] = checked | {
         "crafted_rows": crafted.shape[1],
         "thresholds": thresholds,
         "thresholds_checked": reached,
-        "largest_difference": max(
-            compare(bundle, model, raw, allowance) for raw in (data, crafted)
-        ),
+        "largest_difference": of_scores,
+        "largest_probability_difference": of_chances,
     }
     if output.detects:
         bundle.cloud.report["threshold"] = output.boundary

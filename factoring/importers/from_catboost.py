@@ -34,6 +34,12 @@ _CLASS_LINKS: dict[str, Link] = {
     "MultiClassOneVsAll": "sigmoid",
 }
 _MOST_COMBINATIONS = 2_000_000
+_FILLERS = (
+    *("nan", "NaN", "None", "none", "null", "", "NA", "<NA>", "N/A", "-1", "-999"),
+    *("missing", "Missing", "MISSING", "unknown", "Unknown", "UNKNOWN"),
+)
+"""CatBoost takes no missing category, so whoever trains it writes one of these in the gaps."""
+_TRIED_ROWS = 500
 
 
 class _Test(NamedTuple):
@@ -62,6 +68,8 @@ def feature_names(model: Any) -> tuple[list[str] | None, int]:
 def read(model: Any, inputs: Sequence[Input]) -> tuple[Front, Estimator]:
     """Read a model that takes `inputs` as they are. It holds only hashes of its categories."""
     texts = {i: _labels(inputs[i]) for i in model.get_cat_feature_indices()}
+    fillers = _fillers(model, inputs, texts)
+    texts |= {i: (*texts[i], filler) for i, filler in fillers.items()}
     labels = {i: given.labels for i, given in enumerate(inputs) if given.labels} | texts
 
     def feed(values: Values) -> Floats:
@@ -69,6 +77,8 @@ def read(model: Any, inputs: Sequence[Input]) -> tuple[Front, Estimator]:
         for i, known in texts.items():
             is_given = values[i] == values[i]
             columns[i] = np.where(is_given & np.isnan(columns[i]), len(known), columns[i])
+            if i in fillers:
+                columns[i][~is_given] = len(known) - 1
         return np.column_stack(columns)
 
     places = np.arange(len(inputs))
@@ -101,6 +111,34 @@ def _labels(given: Input) -> tuple[Label, ...]:
         return tuple(dict.fromkeys([*given.categories, *(given.labels or ())]))
     seen = np.unique([*given.values[np.isfinite(given.values)], *(given.labels or ())])
     return tuple(seen.tolist())
+
+
+def _fillers(
+    model: Any, inputs: Sequence[Input], texts: Mapping[int, Sequence[Label]]
+) -> dict[int, str]:
+    """Return what stood in each text's gaps in training: a filler that is not unseen to it."""
+    gappy = [i for i in texts if inputs[i].categories and np.isnan(inputs[i].values).any()]
+    if not gappy:
+        return {}
+    some = np.linspace(0, len(inputs[0].values) - 1, _TRIED_ROWS).astype(np.intp)
+    rows = np.column_stack([given.values[some] for given in inputs]).astype(np.float64)
+    for i, known in texts.items():
+        places = rows[:, i] if inputs[i].categories else numbered(rows[:, i], known)
+        rows[:, i] = np.nan_to_num(places, nan=len(known))
+
+    def scores(i: int, text: str) -> Any:
+        spelt = _spelt(rows, texts)
+        spelt[:, i] = text
+        return catboost.CatBoost.predict(model, spelt, "RawFormulaVal")
+
+    found: dict[int, str] = {}
+    for i in gappy:
+        unseen = scores(i, UNSEEN_TEXT)
+        for text in _FILLERS:
+            if text not in texts[i] and not np.array_equal(scores(i, text), unseen):
+                found[i] = text
+                break
+    return found
 
 
 def _spelt(rows: Any, texts: Mapping[int, Sequence[Label]]) -> Any:

@@ -5,17 +5,19 @@ float64, and need no converter.
 """
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
 from itertools import product
 from typing import Any
+from unittest import mock
 
 import numpy as np
 from sklearn.base import BaseEstimator, is_classifier, is_outlier_detector
 from sklearn.compose import ColumnTransformer
 from sklearn.covariance import EllipticEnvelope
+from sklearn.impute import SimpleImputer
 from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor, LocalOutlierFactor
 from sklearn.pipeline import make_pipeline
 
@@ -45,6 +47,7 @@ _FAST_DISTANCES = {
     for kind in (KNeighborsClassifier, KNeighborsRegressor, LocalOutlierFactor)
 }
 """One operator in the place of a loop over the training rows, for Euclidean distances only."""
+_FAR = 1e38
 
 
 def read(steps: Sequence[Any], inputs: Sequence[Input], reason: str) -> tuple[Front, Estimator]:
@@ -150,6 +153,7 @@ def _converted(
 ) -> tuple[Any, list[Any]]:
     """Return the graph, and the columns behind each of its inputs."""
     import skl2onnx
+    from skl2onnx.algebra.onnx_operator import OnnxOperator
     from skl2onnx.common import data_types
 
     numbers = data_types.DoubleTensorType if kind is np.float64 else data_types.FloatTensorType
@@ -163,7 +167,9 @@ def _converted(
             (name, (data_types.StringTensorType if places.get(at) in texts else numbers)([None, 1]))
             for at, name in enumerate(names)
         ]
-    with warnings.catch_warnings():
+    # This check of its own work walks every path of the graph: minutes for a QuantileTransformer.
+    unchecked = mock.patch.object(OnnxOperator, "_verify_add_to_", create=True)
+    with warnings.catch_warnings(), unchecked:
         warnings.simplefilter("ignore")
         proto = skl2onnx.convert_sklearn(
             _convertible(model),
@@ -179,8 +185,15 @@ def _converted(
     return proto, columns
 
 
-def _within(model: Any) -> list[Any]:
-    return [it for it in (model, *model.get_params().values()) if isinstance(it, BaseEstimator)]
+def _within(held: Any) -> Iterator[Any]:
+    """Yield every estimator in a model, with the fitted copies that `get_params` leaves out."""
+    if isinstance(held, BaseEstimator):
+        yield held
+        held = [*vars(held).values()]
+    elif isinstance(held, np.ndarray) and held.dtype == object:
+        held = held.tolist()
+    for inner in held if isinstance(held, list | tuple) else ():
+        yield from _within(inner)
 
 
 def _restore_distances(graph: Any) -> None:
@@ -193,12 +206,22 @@ def _restore_distances(graph: Any) -> None:
 
 
 def _convertible(model: Any) -> Any:
-    """Return a copy without the settings that skl2onnx refuses, though they change no answer."""
+    """Return a copy without what skl2onnx cannot take, though it changes no answer."""
     model = deepcopy(model)
     for own in _within(model):
         if getattr(own, "flatten_transform", False):
             own.flatten_transform = False
+        if isinstance(own, SimpleImputer) and _fills_text(own):
+            # Text has no NaN in a graph, which is fed this spelling instead.
+            own.missing_values = "nan"
+        if hasattr(own, "tree_"):
+            # A split of the missing from the rest lies at infinity, where skl2onnx never ends.
+            own.tree_.threshold[np.isposinf(own.tree_.threshold)] = _FAR
     return model
+
+
+def _fills_text(imputer: Any) -> bool:
+    return any(isinstance(fill, str) for fill in getattr(imputer, "statistics_", ()))
 
 
 def _with_outputs(graph: WholeGraph, model: Any, output: Output) -> WholeGraph:

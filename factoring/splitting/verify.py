@@ -25,12 +25,17 @@ Allowance: TypeAlias = Callable[[Floats, Floats, Floats], Floats]
 """How far each score may differ, given the rows, our scores and the library's."""
 
 
-def compare(bundle: Bundle, model: BoundModel, raw: Floats, allowance: Allowance | None) -> float:
-    """Return the largest difference of a raw score on (inputs, rows), or refuse the model."""
+def compare(
+    bundle: Bundle, model: BoundModel, raw: Floats, allowance: Allowance | None
+) -> tuple[float, float]:
+    """Return the largest differences of a raw score and of a probability, or refuse the model.
+
+    `raw` is (inputs, rows).
+    """
     if model.front.transforms or not model.takes_infinity:
         overflows = (np.abs(raw) > _HUGE) & ~(np.isinf(raw) & model.takes_infinity)
         raw = raw[:, ~overflows.any(axis=0)]
-    largest = 0.0
+    largest = of_chances = 0.0
     step = max(_CHUNK_VALUES // max(len(model.front.sources), len(raw)), 1)
     for start in range(0, raw.shape[1], step):
         rows = raw[:, start : start + step]
@@ -49,8 +54,8 @@ def compare(bundle: Bundle, model: BoundModel, raw: Floats, allowance: Allowance
             for own in zip(
                 model.estimator.each, parted(ours[:, some]), parted(allowed[:, some]), strict=True
             ):
-                _compare_outcomes(model, rows[:, some], *own)
-    return largest
+                of_chances = max(of_chances, _compare_outcomes(model, rows[:, some], *own))
+    return largest, of_chances
 
 
 def scores_of(bundle: Bundle, features: Mapping[str, Floats]) -> Scores:
@@ -65,8 +70,11 @@ def scores_of(bundle: Bundle, features: Mapping[str, Floats]) -> Scores:
 
 def _compare_outcomes(
     model: BoundModel, rows: Floats, estimator: Estimator, scores: Scores, allowed: Scores
-) -> None:
-    """Check the link and the labels. A difference that `allowed` in the scores explains is none."""
+) -> float:
+    """Check the link and the labels, and return the largest difference of a probability.
+
+    A difference that `allowed` in the scores explains is no fault.
+    """
     output = estimator.output
     outcome = output.outcome(scores)
     theirs = np.asarray(model.call(estimator.predict, rows)).reshape(1, -1)
@@ -78,7 +86,7 @@ def _compare_outcomes(
         _require(
             close | (low <= theirs) & (theirs <= high), "a prediction", ours, theirs, model, rows
         )
-        return
+        return 0.0
     # A calibration can be steep and a threshold can lie anywhere, so each score is moved in turn.
     possible, reach = ours == theirs, np.full(len(slack), TOLERANCE)
     for row, side in product(range(len(scores)), (-2, 2)):
@@ -88,13 +96,16 @@ def _compare_outcomes(
         possible |= output.labels(other.prediction) == theirs
         if other.probabilities is not None and outcome.probabilities is not None:
             reach += np.abs(other.probabilities - outcome.probabilities).max(axis=0)
+    largest = 0.0
     if estimator.probabilities and (own := outcome.probabilities) is not None:
         chances = np.asarray(model.call(estimator.probabilities, rows)).T
         _require(~(np.abs(own - chances) > reach), "a probability", own, chances, model, rows)
+        largest = float(np.nan_to_num(np.abs(own - chances)).max())
         second, best = np.sort(own, axis=0)[-2:]
         lead = best - second if output.cutoff is None else own[output.cutoff_class] - output.cutoff
         possible |= np.abs(lead) <= _TIED
     _require(possible, "a label", ours, theirs, model, rows)
+    return largest
 
 
 def _require(
@@ -106,15 +117,25 @@ def _require(
     row = int(wrong.argmax())
     place = int(agree[:, row].argmin()), row
     shown = [f"{name} = {model.show(i, rows[i, row])}" for i, name in enumerate(model.names[:8])]
-    advice = "If the model is a plain one of a supported kind, please report this."
-    if isinstance(model.estimator.core, Whole):
-        advice = (
-            "Its ONNX graph must treat each row alone and without chance. If skl2onnx made it, "
-            "scale the features in the model's Pipeline, or train a model of another kind."
-        )
     raise UserError(
         f"this model cannot be split exactly, so no bundle was made. On {wrong.sum():,} of "
         f"{len(wrong):,} rows, {what} differs from the library's own: {ours[place]} against "
         f"{theirs[place]} where {', '.join(shown)}{', ...' if len(model.names) > 8 else ''}. "
-        f"{advice}"
+        f"{_advice(model, rows[:, wrong])}"
+    )
+
+
+def _advice(model: BoundModel, wrong: Floats) -> str:
+    if not isinstance(model.estimator.core, Whole):
+        return "If the model is a plain one of a supported kind, please report this."
+    if model.estimator.description.startswith("ONNX"):
+        return "Its ONNX graph must treat each row alone and without chance."
+    if np.isnan(wrong).any(axis=0).all():
+        return (
+            "All those rows have a missing value, which skl2onnx may treat otherwise. Begin the "
+            "model's Pipeline with a SimpleImputer."
+        )
+    return (
+        "skl2onnx's graph may round to float32, and choose otherwise among neighbours that tie. "
+        "Scale the features in the model's Pipeline, or train a model of another kind."
     )

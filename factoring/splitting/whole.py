@@ -14,15 +14,19 @@ from thinwire.factoring.splitting.resolution import cheapest_grid, encoder_of, t
 from thinwire.operators.blocks import Floats, Ints
 from thinwire.operators.errors import UserError
 from thinwire.operators.models.grid import FloatEncoder, GridEncoder
+from thinwire.operators.models.output import Output
 from thinwire.operators.models.whole import Lookup, Preparation, WholeGraph, WholeHead
 
 MOST_ROWS = 5000
 """Neighbours and kernels are slow, so no more rows of each kind are checked."""
 TOLERANCE = 1e-4
-"""Of a score or, if that is more, of the scores' usual size. Most graphs compute in float32."""
+"""Of the scores' spread, or of a score's distance from their middle. An offset earns no more."""
+FLOAT32_ROUNDING = 1e-6
+"""Of the score itself, since most graphs compute in float32."""
 MOST_BORDERLINE = 0.01
 """The share of rows that may differ because the library's own answer is about to jump there."""
 
+_CHANCE_SPREAD = 0.5
 _NUDGE = 1e-4
 """In deviations of each feature."""
 _NUDGES = 32
@@ -40,7 +44,9 @@ class WholeModel:
         self._theirs = model.scores(self._data)
         if not np.isfinite(self._theirs).all():
             raise UserError("the model's answer is not a finite number for some rows of the data.")
-        self._usual = np.sqrt(np.square(self._theirs).mean())
+        output = model.estimator.output
+        scales = map(_scale, output.each, output.parted(self._theirs))
+        self._middles, self._spreads = np.concatenate(list(scales), axis=1)
         self._labelled = sorted(model.categories.keys() | model.front.labels.keys())
         self.borderline = 0
         """How many of the rows given to `allowed` needed the nudges."""
@@ -111,7 +117,8 @@ class WholeModel:
         return not len(self._wrong(ours, self._model.scores(rows)))
 
     def _rounding(self, theirs: Floats) -> Floats:
-        return np.asarray(TOLERANCE * np.maximum(np.abs(theirs), self._usual))
+        reach = np.maximum(np.abs(theirs - self._middles), self._spreads)
+        return np.asarray(TOLERANCE * reach + FLOAT32_ROUNDING * np.abs(theirs))
 
     def _wrong(self, ours: Floats, theirs: Floats) -> Ints:
         return np.flatnonzero(~(np.abs(ours - theirs) <= self._rounding(theirs)).all(axis=0))
@@ -160,6 +167,18 @@ class WholeModel:
         places[stacked] = np.arange(len(stacked))
         intercepts = columns[:, 0] - slopes * centres
         return Preparation(places[front.sources], slopes, intercepts, columns[:, 2], tuple(lookups))
+
+
+def _scale(output: Output, scores: Floats) -> Floats:
+    """Return the (2, outputs, 1) middle and spread of one target's scores.
+
+    They come from the quartiles of the distinct values, which neither a few wild scores nor many
+    equal ones can sway. Probabilities have a scale of their own.
+    """
+    low, middle, high = np.quantile(np.unique(scores), [0.25, 0.5, 0.75])
+    are_chances = output.classes and not output.detects and 0 <= scores.min() <= scores.max() <= 1
+    scale = (0.0, _CHANCE_SPREAD) if are_chances else (middle, high - low)
+    return np.tile(np.reshape(scale, (2, 1, 1)), (1, len(scores), 1))
 
 
 def _blank(graph: WholeGraph, preparation: Preparation) -> Floats:

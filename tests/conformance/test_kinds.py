@@ -25,6 +25,8 @@ from sklearn.pipeline import make_pipeline
 from tests.conformance.families import catboost_model, same
 from tests.conformance.running import outcome, predict
 from tests.conformance.small_models import AMOUNT, BY_MODE, GRADE, MODE, X, split_on
+from thinwire.cli.reports import describe
+from thinwire.operators.errors import UserError
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -35,11 +37,12 @@ PAIRED = (TEXTS["a_mode"] + MODE + (X["a_x"] > 0).astype(str)).map(lambda it: su
 NUMBERED = X.assign(a_mode=GRADE + 1, b_mode=MODE.str.len())
 FEW = {"n_estimators": 4, "random_state": 0}
 MEMBERS = [("a", LogisticRegression()), ("b", naive_bayes.GaussianNB())]
-MODES = {"cat_features": ["a_mode", "b_mode"]}
+TWO = ["a_mode", "b_mode"]
+MODES = {"cat_features": TWO}
 
 
 def encoded(numeric, last):
-    texts = (steps.OneHotEncoder(), ["a_mode", "b_mode"])
+    texts = (steps.OneHotEncoder(), TWO)
     return make_pipeline(make_column_transformer(texts, (numeric, list(X))), last)
 
 
@@ -123,9 +126,24 @@ WHOLE = {
     "Gaussian process": GaussianProcessRegressor(alpha=0.1),
     "PCA and a forest": make_pipeline(PCA(2), ensemble.RandomForestClassifier(**FEW)),
     "PCA beside text": (encoded(PCA(2), LogisticRegression()), GRADE, TEXTS),
+    "PCA beside text with gaps": (
+        make_pipeline(
+            make_column_transformer(
+                (
+                    make_pipeline(SimpleImputer(strategy="most_frequent"), steps.OneHotEncoder()),
+                    TWO,
+                ),
+                (PCA(2), list(X)),
+            ),
+            Ridge(),
+        ),
+        BY_MODE,
+        TEXTS.assign(b_mode=MODE.where(MODE.index % 7 > 0)),
+    ),
     "PCA beside numbers as categories": (encoded(PCA(2), Ridge()), AMOUNT, NUMBERED),
     "polynomial": make_pipeline(steps.PolynomialFeatures(), Ridge()),
     "power transform": make_pipeline(steps.PowerTransformer(), Ridge()),
+    "quantiles": make_pipeline(steps.QuantileTransformer(), Ridge()),
     "clipping scaler": make_pipeline(steps.MinMaxScaler(clip=True), Ridge()),
     "one against the rest": multiclass.OneVsRestClassifier(LogisticRegression()),
     "one against one": multiclass.OneVsOneClassifier(svm.LinearSVC()),
@@ -159,4 +177,38 @@ def test_a_saved_model_predicts_new_rows_as_its_source_does(name, tmp_path):
     assert (chances is not None) == hasattr(model, "predict_proba")
     if chances is not None:
         # A steep calibration magnifies the last bit of XGBoost's float32.
-        same(chances.T, model.predict_proba(new), 1e-3 if name == "isotonic XGBoost" else 1e-5)
+        same(chances.T, model.predict_proba(new), 3e-5 if name == "isotonic XGBoost" else 1e-5)
+
+
+def test_the_summary_says_how_far_a_steep_calibration_moves_a_probability():
+    model = calibrated(FrozenEstimator(LogisticRegression().fit(X, HIGH)), "isotonic").fit(X, HIGH)
+    bundle = split_on(model)
+    assert "Rounding moves" not in describe(bundle.cloud.report)
+    (curve,) = model.calibrated_classifiers_[0].calibrators
+    margins = model.calibrated_classifiers_[0].estimator.decision_function(X)
+    curve.fit(margins[0] + np.array([-1e-7, 1e-7]), [0, 1])
+    bundle = split_on(model)
+    moved = abs(outcome(bundle, X).probabilities.T - model.predict_proba(X)).max()
+    assert f"moves a probability by up to {moved:.2g}." in describe(bundle.cloud.report)
+
+
+@pytest.mark.parametrize("filler", ["nan", "missing"])
+@pytest.mark.parametrize("one_hot_max_size", [2, 9])
+def test_a_gap_in_a_text_is_to_catboost_what_filled_it_in_training(filler, one_hot_max_size):
+    rows = TEXTS.assign(b_mode=MODE.where(MODE != "heat"))
+    model = catboost_model("regression", one_hot_max_size=one_hot_max_size, **MODES)
+    model.fit(rows.fillna(filler), BY_MODE)
+    same(predict(split_on(model, rows), rows), model.predict(rows.fillna(filler)), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("model", "rows", "reason"),
+    [
+        (ensemble.BaggingRegressor(**FEW), GAPS, "missing value.* SimpleImputer"),
+        (neighbors.KNeighborsRegressor(), X.round(), "neighbours that tie"),
+    ],
+    ids=["gaps", "ties"],
+)
+def test_what_skl2onnx_gets_wrong_is_refused(model, rows, reason):
+    with pytest.raises(UserError, match=reason):
+        split_on(model.fit(rows, AMOUNT), rows)

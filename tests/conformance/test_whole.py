@@ -144,6 +144,15 @@ def test_an_onnx_file_cut_short_is_refused_by_name(share, tmp_path):
         split_on(tmp_path / "model", feature_names=NAMES)
 
 
+def test_a_large_offset_in_the_scores_hides_no_difference(monkeypatch):
+    model = SVR().fit(X, AMOUNT + 10_000)
+    split_on(model)
+    true = SVR.predict
+    monkeypatch.setattr(SVR, "predict", lambda self, rows: true(self, rows) + 0.05)
+    with pytest.raises(UserError, match="a raw score differs"):
+        split_on(model)
+
+
 def test_float64_travels_only_where_float32_would_change_the_answer():
     for offset, widths in ((0, [2, 4]), (1e6, [4, 5])):
         rows = X.assign(a_x=X["a_x"] + offset)
