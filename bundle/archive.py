@@ -35,6 +35,7 @@ KINDS = {
     "Cloud": "bundle.bundle",
     "Curve": "operators.models.calibration",
     "Curves": "operators.frames.curves.model",
+    "DistanceHead": "operators.models.distance",
     "DistanceView": "operators.models.shared",
     "Exits": "operators.offload.policy",
     "Feature": "operators.features.spec",

@@ -94,6 +94,10 @@ def network_choices(choices: dict[str, Any], output: Path) -> dict[str, Any]:
     check_written("-o", output, *teacher)
     own = {name.replace("-", "_"): f"--{name}" for name in _OPTIONS}
     given = {name: at for name, at in choices.items() if name not in own or at is not None}
+    if given["false_alarms"] is None:
+        del given["false_alarms"]
+    elif given["model"] != "anomaly":
+        raise UserError("--false-alarms applies to anomaly detectors. Add --model anomaly.")
     if (model := given["model"]) not in NETWORKS:
         context = click.get_current_context()
         for name in own.keys() & given.keys():

@@ -38,7 +38,7 @@ def class_weights(text: str) -> str | dict[str, float]:
     "--model",
     default="auto",
     metavar="KIND",
-    help="auto, xgboost, forest, tree, linear; or a network: mlp, lstm, conv, ppr.",
+    help="auto, xgboost, forest, tree, linear, anomaly; or a network: mlp, lstm, conv, ppr.",
 )
 @option("--test", type=PATH, multiple=True, help="Score on this recording, not on held-out rows.")
 @option(
@@ -58,6 +58,12 @@ def class_weights(text: str) -> str | dict[str, float]:
     "--predict",
     metavar="classes|number",
     help="By default, text and up to 20 whole numbers are classes.",
+)
+@option(
+    "--false-alarms",
+    type=float,
+    metavar="SHARE",
+    help="anomaly: the share of healthy rows that may alarm.  [default: 0.01]",
 )
 @option("--seed", type=click.IntRange(0, 2**31 - 1), default=0, help="For every random choice.")
 @option("--exits", is_flag=True, help="mlp, conv: add early exits, and learn when to offload.")
@@ -86,6 +92,8 @@ def command(
 
 def describe_training(report: dict[str, Any]) -> str:
     """Lay out the report of a trained bundle for people."""
+    if "detector" in report:
+        return _describe_detector(report)
     scores = report["training"]
     metric, baseline = scores["metric"], scores["baseline"]
 
@@ -134,6 +142,26 @@ def describe_training(report: dict[str, Any]) -> str:
         places = [(it, show(offload["accuracy"][it]), show(shares[it])) for it in shares]
         lines += ["", table(("made at", "test accuracy", "share, on a simulated link"), places)]
     return "\n".join(lines)
+
+
+def _describe_detector(report: dict[str, Any]) -> str:
+    scores, asked = report["training"], report["detector"]["false_alarms"]
+    rows = ", ".join(f"{count:,} {part}" for part, count in scores["rows"].items())
+    lines = [f"{report['model']}. Rows, held out by {scores['holdout']}: {rows}."]
+    lines += describe_cost(report)
+    lines.append(f"A score above 1 is an alarm, as {100 * asked:g}% of held-out rows were.")
+    if report["unused"]:
+        lines.append(f"The model needs nothing from {', '.join(report['unused'])}.")
+    steps, labelled = scores["steps_found"].items(), scores["labelled"]
+    shares = {"healthy": scores["false_alarms"]}
+    shares |= {f"with a simulated step of {size} x a feature's deviation": it for size, it in steps}
+    if labelled:
+        shares["labelled as faults"] = labelled["recall"]
+    cells = [(name, f"{it:.1%}") for name, it in shares.items() if it is not None]
+    lines += ["", table(("test rows", "alarms"), cells)]
+    notes = [f"F1 against the labels is {labelled['f1']:.3f}."] if labelled else []
+    notes += scores["cautions"].values()
+    return "\n".join(lines + [""] * bool(notes) + notes)
 
 
 def _choices(scores: dict[str, Any], show: Callable[[float], str]) -> list[str]:

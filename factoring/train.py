@@ -7,6 +7,7 @@ from typing import Any
 
 from thinwire.bundle.bundle import Bundle
 from thinwire.bundle.pipeline import Pipeline, PipelineLike
+from thinwire.factoring.anomaly.task import prepare_healthy
 from thinwire.factoring.neural.kinds import prepare_pipeline
 from thinwire.factoring.offload.exits import learning_pipeline, train_exits
 from thinwire.factoring.splitting.flash import too_large, with_flash, within_flash
@@ -25,6 +26,7 @@ KINDS = {
     "forest": "training.sklearn_models:train_forest",
     "tree": "training.sklearn_models:train_tree",
     "linear": "training.sklearn_models:train_linear",
+    "anomaly": "anomaly.detector:train_detector",
     "mlp": "neural.kinds:train_mlp",
     "lstm": "neural.kinds:train_lstm",
     "conv": "neural.kinds:train_conv",
@@ -57,7 +59,7 @@ def train(
     model then learns from all rows but those of `test`. `predict` is "classes" or "number", and by
     default follows the target. `class_weights` is "balanced", or a weight for some classes.
     `exits` stands for `offload = "learnt"`, with which a network gets early exits, and `flash`
-    for the key of that name. `settings` go to the kind.
+    for the key of that name. `settings` go to the kind, as `false_alarms` does to "anomaly".
     """
     holding: dict[str, Any] = {"test": test, "holdout": holdout, "predict": predict, "seed": seed}
     holding["class_weights"] = class_weights
@@ -67,7 +69,9 @@ def train(
         return each.train(train, model=model, refit=refit, **holding, **settings)
     fit, task = prepare(pipeline, recordings, model, settings, **holding)
     chosen = fit(task)
-    folds = [] if holdout in ("time", "blocks") else cross_validated(task, chosen)
+    folds = (
+        [] if holdout in ("time", "blocks") or model == "anomaly" else cross_validated(task, chosen)
+    )
     return finished(task, chosen, model, refit, folds)
 
 
@@ -76,6 +80,11 @@ def each_target(
 ) -> Each:
     """Return what trains a kind for each of several targets."""
     check_kind(model)
+    if model == "anomaly":
+        raise UserError(
+            f"{pipeline.origin}: recording.target: an anomaly detector is scored on one column of "
+            "labels. Name one, or remove the key."
+        )
     is_network = KINDS[model].startswith("neural.")
     windowed = prepare_pipeline(pipeline, model, settings) if is_network else pipeline
     return Each(pipeline, windowed, recordings)
@@ -140,6 +149,8 @@ def prepare(
     check_kind(model)
     pipeline = learning_pipeline(pipeline, model, exits=False)
     fit = partial(trainer(model, pipeline), **settings)
+    if model == "anomaly":
+        return fit, prepare_healthy(pipeline, recordings, **holding)
     if KINDS[model].startswith("neural."):
         pipeline = prepare_pipeline(pipeline, model, settings)
     return fit, prepare_task(pipeline, recordings, **holding)

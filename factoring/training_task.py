@@ -91,6 +91,10 @@ class Task:
         known = {label: place for place, label in enumerate(self.classes)}
         return np.array([known.get(label, -1) for label in labels], np.int64)[index]
 
+    def amended(self, report: dict[str, Any], tested: Bundle) -> dict[str, Any]:
+        """Return the scores as this kind of task tells them, given the bundle that they are of."""
+        return report
+
     def matrix(self, table: FeatureTable) -> NDArray[np.float32]:
         """Return the (rows, features) of a table, with infinities made finite."""
         matrix = np.empty((len(table), len(table.values)), np.float32, order="F")
@@ -126,7 +130,7 @@ def prepare_task(
     if pipeline.recording.target is None:
         raise UserError(
             f"{pipeline.origin}: recording.target: missing. Name the column to predict, "
-            'as in target = "activity".'
+            'as in target = "activity", or learn without one with --model anomaly.'
         )
     table = feature_table(pipeline, recordings, learn=False)
     if not any(table.owners.values()):

@@ -35,6 +35,7 @@ from thinwire.factoring.train import check_kind, each_target, finished, kind_of,
 from thinwire.factoring.training.boosting import boost_once
 from thinwire.factoring.training.scores import predictions, score, training_report
 from thinwire.factoring.training_task import ClassWeights, Task
+from thinwire.factoring.tuning.detectors import WidthSpace
 from thinwire.factoring.tuning.features import sent_features
 from thinwire.factoring.tuning.networks import NetworkSpace, with_one_teacher
 from thinwire.factoring.tuning.search import Limit, Search, Space, Trial
@@ -134,6 +135,8 @@ def _goal(max_loss: float | None, max_wire: float | None, max_bytes: float | Non
 def _space(
     model: str, task: Task, train: "partial[Bundle]", untuned: Bundle, size: str
 ) -> Space[Any]:
+    if model == "anomaly":
+        return WidthSpace(task, train)
     if model == "linear":
         return FeatureSpace(task, train, untuned, size)
     if model in ("xgboost", "forest", "tree"):

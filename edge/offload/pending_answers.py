@@ -179,14 +179,16 @@ def _lines(answered: Answered) -> Iterator[Line]:
     places = np.full(len(answered.ticks), Place.NODE) if outcome.places is None else outcome.places
     ticks = ((it, tick) for it in joined for tick in range(it.start, it.stop))
     lacking = stack_lacking(joined, bundle.channel_counts)
+    named = [output.name_lists(own) for output, own in each]
     for row, (stretch, tick) in enumerate(ticks):
         lacked = [] if lacking is None else list(compress(bundle.channels, lacking[:, row]))
         missing, assumed = account(bundle.devices, stretch.evidence)
         time_us = (pipeline.time_ns(tick) + pipeline.features.horizon_ns) // 1000
         fields: Line = {}
-        for output, own in each:
+        for (output, own), last in zip(each, named, strict=True):
             figures = None if own.figures is None else own.figures[:, row]
             fields |= _answer(output, own.prediction[row], figures)
+            fields |= {name: [*lists[which[row]]] for name, (lists, which) in last.items()}
         yield {
             "site": stretch.site,
             "time": _EPOCH + timedelta(microseconds=time_us),

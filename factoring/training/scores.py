@@ -116,7 +116,8 @@ def training_report(
     teacher = bundle.cloud.report.get("network", {}).get("teacher")
     # Where both cannot tell, the count of stretches is the better reason, and comes later.
     cautions = (*score_cautions(report, teacher), *evidence.cautions())
-    return report | {"cautions": dict([*cautions, *label_cautions(task, conflicting)])}
+    report["cautions"] = dict([*cautions, *label_cautions(task, conflicting)])
+    return task.amended(report, tested[0].bundle)
 
 
 def _joined(outcomes: list[Outcome]) -> Outcome:

@@ -30,13 +30,14 @@ def json_lines(predictions: Predictions) -> tuple[memoryview, Ints]:
     tail = stretch if outcome.places is None else stretch * len(places) + outcome.places
 
     names = _names(bundle)
-    plan = np.empty((len(stretch), 3 + sum(1 + len(keys) for _, keys in names)), np.int64)
+    outputs = bundle.cloud.output.each
+    named = [output.name_lists(own) for output, own in zip(outputs, outcome.each, strict=True)]
+    width = 3 + sum(1 + len(keys) for _, keys in names) + sum(map(len, named))
+    plan = np.empty((len(stretch), width), np.int64)
     plan[:, 0], plan[:, -2], plan[:, -1] = stretch, len(heads) + tail, which + len(heads + tails)
     pieces, slots = [*heads, *tails, *ends], [_TIMES]
     lists = [(predictions.times_ns // 1000).view("datetime64[us]")]
-    for output, own, (labels, keys) in zip(
-        bundle.cloud.output.each, outcome.each, names, strict=True
-    ):
+    for output, own, (labels, keys), last in zip(outputs, outcome.each, names, named, strict=True):
         place = len(slots)
         plan[:, place] = len(pieces) + (0 if output.classes is None else own.prediction)
         plan[:, place + 1 : place + 1 + len(keys)] = len(pieces + labels) + np.arange(len(keys))
@@ -44,6 +45,10 @@ def json_lines(predictions: Predictions) -> tuple[memoryview, Ints]:
         slots += [_NOTHING, *[len(lists)] * len(keys)]
         if (numbers := own.prediction if output.classes is None else own.figures) is not None:
             lists.append(numbers.T.ravel())
+        for name, (distinct, chosen) in last.items():
+            plan[:, len(slots)] = len(pieces) + chosen
+            pieces += [b",%b" % orjson.dumps({name: it})[1:-1] for it in distinct]
+            slots.append(_NOTHING)
     spelt = [orjson.dumps(values, option=_SPELLING) for values in lists]
     return join_lines(pieces, plan, spelt, np.array([*slots, _NOTHING, _NOTHING]))
 

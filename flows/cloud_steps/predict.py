@@ -171,6 +171,8 @@ def to_table(predictions: Predictions) -> pl.DataFrame:
             # A node's own answer travels without its figures.
             for name, figures in zip(output.figure_names, own.figures, strict=True):
                 columns[name] = pl.Series(figures, nan_to_null=outcome.places is not None)
+        for name, (lists, which) in output.name_lists(own).items():
+            columns[name] = pl.Series(lists, dtype=pl.List(pl.String)).gather(which)
     kind = np.array([kinds[evidence] for evidence in predictions.evidence])
     revisions = pl.Series("revision", predictions.revisions[stretch])
     named = pl.Series("bundle", [bundle.id]).new_from_index(0, len(stretch))

@@ -93,6 +93,8 @@ class Outcome:
     """From a detector, how strange each tick is."""
     members: tuple["Outcome", ...] = ()
     """With several targets, the outcome of each. `prediction` is then (targets, ticks)."""
+    contributors: Ints | None = None
+    """(places, ticks): indices into `Output.devices`, of those that add most to `score`, or -1."""
 
     @classmethod
     def of(cls, each: Sequence["Outcome"]) -> "Outcome":

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from thinwire.operators.blocks import Floats
+from thinwire.operators.blocks import Floats, Ints
 from thinwire.operators.models.calibration import Fold
 from thinwire.operators.models.interfaces import Outcome
 
@@ -50,6 +50,8 @@ class Output:
     cutoff_class: int = 1
     name: str = ""
     """The target's, if it is one of several."""
+    devices: tuple[str, ...] | None = None
+    """If a detector's other raw scores are `Outcome.contributors`, the names that they index."""
 
     @classmethod
     def detector(cls, threshold: float, link: Link = "identity", scale: float = 1.0) -> "Output":
@@ -95,6 +97,18 @@ class Output:
         reached = outcome.probabilities[self.cutoff_class] >= self.cutoff
         return Outcome((reached == self.cutoff_class).astype(np.intp), outcome.probabilities)
 
+    def name_lists(self, outcome: Outcome) -> dict[str, tuple[list[list[str]], Ints]]:
+        """Return the columns after the figures: their distinct lists, and which each tick has."""
+        if self.devices is None:
+            return {}
+        lists: list[list[str]] = [[]]
+        which = np.zeros(len(outcome.prediction), np.int64)
+        if (indices := outcome.contributors) is not None:
+            keys = np.ravel_multi_index(tuple(indices + 1), [len(self.devices) + 1] * len(indices))
+            _, firsts, which = np.unique(keys, return_index=True, return_inverse=True)
+            lists = [[self.devices[it] for it in own if it >= 0] for own in indices.T[firsts]]
+        return {self.column("contributors"): (lists, which)}
+
     def labels(self, prediction: NDArray[Any]) -> NDArray[Any]:
         """Return an outcome's predictions as the model's own labels or numbers."""
         return prediction if self.classes is None else np.array(self.classes)[prediction]
@@ -115,7 +129,9 @@ class Output:
         if self.classes is None:
             return Outcome(linked[0], None)
         if self.detects:
-            return Outcome((linked[0] > self.boundary).astype(np.intp), None, score=linked[0])
+            named = None if self.devices is None else scores[1:].astype(np.int64)
+            outliers = (linked[0] > self.boundary).astype(np.intp)
+            return Outcome(outliers, None, score=linked[0], contributors=named)
         binary = len(scores) < len(self.classes)
         if binary:
             linked = np.concatenate([1 - linked, linked])

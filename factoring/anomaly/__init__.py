@@ -1,0 +1,1 @@
+"""`train --model anomaly`: a detector that learns from healthy running alone."""
