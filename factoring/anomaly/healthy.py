@@ -11,10 +11,10 @@ import numpy as np
 from thinwire.operators.blocks import Floats, Ints
 
 FOLDS = 20
-WANDER_SAMPLES = 15
+WANDER_SAMPLES = 10
 """A feature with this many independent samples gets as much room again as it was seen to need."""
 
-_WANDER_POWER = 4
+_WANDER_POWER = 6
 _RIDGES = (1e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0)
 _LEAST_VARIANCE = 0.25
 """Of a feature's own. Without it, the one fold that has a rare event would set the threshold."""
@@ -62,7 +62,7 @@ def room(rows: Floats, span: int) -> Floats:
     room grows from what the other features do not explain of it, so that relations stay sharp.
     """
     ridge = np.full(rows.shape[1], _ridge(rows, span))
-    samples = np.array([_independent_samples(column) for column in rows.T])
+    samples = np.array([_independent_samples(column, span) for column in rows.T])
     wander = (WANDER_SAMPLES / samples) ** _WANDER_POWER
     return np.asarray(ridge + wander * Gaussian.of(rows).widened(ridge).unexplained)
 
@@ -81,12 +81,17 @@ def _ridge(rows: Floats, span: int) -> float:
     return _RIDGES[int(surprise.argmin())]
 
 
-def _independent_samples(column: Floats) -> float:
-    """Return the number of values over the time for which they stay correlated."""
+def _independent_samples(column: Floats, span: int) -> float:
+    """Return the larger of two estimates, of which a feature that wanders has both small.
+
+    One divides by the time for which values stay correlated, which one dip can make long. The
+    other goes by how much of its spread the feature covers from one window to the next.
+    """
     values = column[~np.isnan(column)]
-    if not len(values) or values.min() == values.max():
+    if len(values) <= span or values.min() == values.max():
         return np.inf
     power = np.abs(np.fft.rfft(values - values.mean(), 2 * len(values))) ** 2
     correlations = np.fft.irfft(power)[: len(values)]
     lasting = correlations[np.logical_and.accumulate(correlations > 0)].sum() / correlations[0]
-    return float(len(values) / (2 * lasting - 1))
+    covered = np.square(values[span:] - values[:-span]).mean() / (2 * values.var())
+    return float(len(values) * max(1 / (2 * lasting - 1), covered / span))
