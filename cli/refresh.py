@@ -67,9 +67,9 @@ def _describe(summary: dict[str, Any]) -> list[str]:
         return f"{value:.2%}" if summary["metric"] == "accuracy" else f"{value:.4g}"
 
     rows, checks = summary["rows"], summary["checks"]
-    lines = [
-        f"Rows: {rows['targets']:,} with a target, {rows['teacher']:,} labelled by the teacher."
-    ]
+    kinds = {"targets": "with a target", "teacher": "labelled by the teacher"}
+    kinds["healthy"] = "taken as healthy"
+    lines = [f"Rows: {', '.join(f'{count:,} {kinds[kind]}' for kind, count in rows.items())}."]
     if left_out := [
         f"{n:,} {why.replace('_', ' ')}" for why, n in summary["left_out"].items() if n
     ]:

@@ -5,7 +5,7 @@ Besides the keys that `train` gives it, a refreshed bundle's report has `refresh
     of           the id of the bundle that it follows
     metric       "accuracy" or "rmse"
     checks       each a `Check`
-    rows         how many were labelled by `targets` and by the `teacher`
+    rows         how many were labelled by `targets` and by the `teacher`, or taken as `healthy`
     left_out     rows by cause
     teacher      its `id`, its `file` and whether it was `retrained`; or None
     sites        those that the checks speak for, or None for all
@@ -21,6 +21,7 @@ import numpy as np
 from thinwire.bundle import archive
 from thinwire.bundle.archive import check_replaceable
 from thinwire.bundle.bundle import Bundle, BundleLike, load_bundle
+from thinwire.factoring.anomaly.refresh import refresh_detector
 from thinwire.factoring.measure import frame_sample
 from thinwire.factoring.neural.kinds import train_teacher
 from thinwire.factoring.neural.teacher import read_teacher
@@ -81,6 +82,10 @@ def refresh(
     if len(current.cloud.output.each) > 1:
         options = {"max_forgetting": max_forgetting, "allow_pickle": allow_pickle, "seed": seed}
         return _refresh_each(current, bundle, recordings, data, teacher, path, options)
+    if "detector" in current.cloud.report:
+        if teacher is not None:
+            raise UserError("--teacher: an anomaly detector learns from no labels. Leave it out.")
+        return _refresh_detector(current, recordings, data, path, max_forgetting, seed)
     kind, settings = _recipe(current)
     teacher = _saved_teacher(current, bundle) if teacher is None else _opened(teacher)
     known = teacher if isinstance(teacher, Bundle) else None
@@ -110,7 +115,6 @@ def refresh(
 
     beside = path and known and path.with_name(f"{path.name}.teacher")
     kept = known and {"id": known.id, "file": beside and beside.name}
-    named = data is None and tables[0].sites != (DEFAULT_SITE,)
     summary = {
         "of": current.id,
         "metric": "accuracy" if classes else "rmse",
@@ -118,7 +122,7 @@ def refresh(
         "rows": rows.counts(),
         "left_out": task.left_out,
         "teacher": kept and kept | {"retrained": retrained is not None},
-        "sites": list(tables[0].sites) if named else None,
+        "sites": _sites(tables),
     }
     if not all(check.passed for check in checks):
         return Refresh(None, known, summary)
@@ -130,6 +134,36 @@ def refresh(
     if path:
         refreshed.save(path)
     return Refresh(refreshed, known, summary)
+
+
+def _refresh_detector(
+    current: Bundle,
+    recordings: RecordingsLike,
+    data: RecordingsLike | None,
+    path: Path | None,
+    max_forgetting: float,
+    seed: int,
+) -> Refresh:
+    tables = tables_like(current, [], _new_and_old(recordings, data))
+    refreshed, checks, counts = refresh_detector(current, tables, max_forgetting, seed)
+    summary: dict[str, Any] = {
+        "of": current.id,
+        "metric": "accuracy",
+        "checks": [it.plain() for it in checks],
+    }
+    summary |= counts | {"teacher": None, "sites": _sites(tables)}
+    if not all(check.passed for check in checks):
+        return Refresh(None, None, summary)
+    refreshed.cloud.report["refresh"] = summary
+    if path:
+        refreshed.save(path)
+    return Refresh(refreshed, None, summary)
+
+
+def _sites(tables: list[FeatureTable]) -> list[str] | None:
+    """Return the sites that the checks speak for, or None for all."""
+    named = len(tables) == 1 and tables[0].sites != (DEFAULT_SITE,)
+    return list(tables[0].sites) if named else None
 
 
 def _refresh_each(

@@ -1,6 +1,7 @@
 """From healthy rows to a bundle: each feature's intervals, the head and its threshold."""
 
 from dataclasses import dataclass, replace
+from statistics import NormalDist
 
 import numpy as np
 
@@ -23,7 +24,8 @@ WIDTH = 0.5
 SPREADS = ("std", "var", "peak_to_peak", "band")
 """Features that are judged by their logarithm, so that a fall to nothing is a long way."""
 
-_SPREAD_FLOOR = 0.02
+_SPREAD_FLOOR = 0.15
+"""As a share of its mean. A coarse sensor is now and then flat for a whole window by chance."""
 _LEAST_DEVIATION = 1e-5
 """As a share of a feature's size, for one that never moved. It is well above float32's rounding."""
 _EVEN_DEVIATIONS = 5
@@ -31,7 +33,7 @@ _MOST_EVEN_INTERVALS = 1000
 _TAIL = 1.4 ** np.arange(1, 15)
 """The widths of the ever wider intervals beyond the even ones, in even ones."""
 _MOST_VALUES = 2_000_000
-_LEAST_THRESHOLD = 1.0
+_LEAST_DISTANCE, _LEAST_THRESHOLD = 0.1, 1.0
 
 
 @dataclass(frozen=True)
@@ -160,5 +162,18 @@ def _head(
         )
 
     distances = [head(fit).scores(codes[:, held])[0] for fit, held in folds(rows, span)]
-    threshold = float(np.quantile(np.concatenate(distances), 1 - false_alarms))
-    return replace(head(Gaussian.of(rows)), threshold=max(threshold, _LEAST_THRESHOLD))
+    threshold = _threshold(np.concatenate(distances), span, false_alarms)
+    return replace(head(Gaussian.of(rows)), threshold=threshold)
+
+
+def _threshold(distances: Floats, span: int, false_alarms: float) -> float:
+    """Return the distance that `false_alarms` of the rows exceed.
+
+    Where only a window or two would, their quantile is mostly chance, so it gives way to that of a
+    log-normal distribution.
+    """
+    logs = np.log(distances.clip(_LEAST_DISTANCE))
+    fitted = logs.mean() + logs.std() * NormalDist().inv_cdf(1 - false_alarms)
+    doubt = 1 / (1 + (false_alarms * len(logs) / span) ** 2)
+    found = doubt * fitted + (1 - doubt) * np.quantile(logs, 1 - false_alarms)
+    return max(float(np.exp(found)), _LEAST_THRESHOLD)

@@ -12,6 +12,7 @@ from sklearn.tree import DecisionTreeClassifier
 from tests import sensors
 from tests.conformance import datasets
 from tests.conformance.families import FAMILIES
+from tests.factoring.anomaly import machine
 from tests.factoring.neural import tiny
 from tests.factoring.neural.tiny import quick_compilation  # noqa: F401
 from tests.firmware.twins import TARGETS, assert_footprint, assert_twins, rough, steady, with_part
@@ -113,6 +114,7 @@ EVERYWHERE = {
 ON_THE_HOST = {
     "lightgbm": lambda: family("lightgbm_zero_as_missing", "regression"),
     "scikit-learn": lambda: family("histogram_boosting", "binary"),
+    "anomaly detector": lambda: (machine.detector(), "a", machine.healthy()),
     "linear terms": lambda: family("linear", "multiclass"),
     "perceptron that sends floats": sending_floats,
     "a network's inputs": only_scaling,
@@ -124,7 +126,7 @@ def case(name):
     """A bundle and its node, and recorded values with runs of equal rows among them."""
     bundle, node, columns = (EVERYWHERE | ON_THE_HOST)[name]()
     part = bundle.parts[node]
-    known = {feature.name for feature in part.features}
+    known = {feature.channel for feature in part.features}
     values = np.stack(
         [
             np.array(columns[it.name])[:700] if it.name in known else np.zeros(700)

@@ -11,6 +11,7 @@ from sklearn.linear_model import LogisticRegression, RidgeClassifier
 
 from tests import sensors
 from thinwire.factoring.split import split
+from thinwire.factoring.train import train
 from thinwire.flows.cloud_steps.catalogue import Catalogue
 from thinwire.flows.cloud_steps.join import Ready
 from thinwire.flows.cloud_steps.json_lines import json_lines
@@ -36,12 +37,23 @@ def classifier(model):
 
 
 @pytest.mark.parametrize(
-    "model",
-    [None, LogisticRegression(max_iter=500), RidgeClassifier(), IsolationForest(n_estimators=3)],
+    "make",
+    [
+        sensors.bundle,
+        lambda: classifier(LogisticRegression(max_iter=500)),
+        lambda: classifier(RidgeClassifier()),
+        lambda: classifier(IsolationForest(n_estimators=3)),
+        lambda: train(
+            sensors.simulated_pipeline(recording={"site": "site"}),
+            sensors.rows(),
+            model="anomaly",
+        ),
+    ],
 )
-def test_the_lines_hold_what_the_table_does_whatever_the_names(model):
-    bundle = sensors.bundle() if model is None else classifier(model)
-    values = {name: sensors.rows()[name].to_numpy()[:30] for name in sensors.channels()}
+def test_the_lines_hold_what_the_table_does_whatever_the_names(make):
+    bundle = make()
+    features = [it for part in bundle.parts.values() for it in part.features]
+    values = {it.name: sensors.rows()[it.channel].to_numpy()[:30] for it in features}
     joined = [
         Joined(site, start, start + 30, runs)
         for site, start, known in [('a,"b"}\n', -10, (3, 3, 3)), ("ü", 45 * 10**9, (3, 1, 0))]
