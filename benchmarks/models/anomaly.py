@@ -31,6 +31,7 @@ SKAB_DEVICES = {
     "motor": ["Current", "Voltage", "Temperature"],
     "loop": ["Pressure", "Thermocouple", "Volume Flow RateRMS"],
 }
+GUIDES_RULE = {"alerts": {"pump_fault": {"is": True, "for": "30s", "clear_for": "1min"}}}
 FALSE_ALARMS = 0.01
 TRAINING_SHARE = 0.6
 FAULTS_OF_A_KIND = 60
@@ -67,12 +68,18 @@ def skab() -> Iterator[Figure]:
         "devices": {name: {"channels": own} for name, own in SKAB_DEVICES.items()},
     }
     alarms, truth, body, floats = defaultdict(list), [], 0.0, 0
+    onsets = raised = 0
     for run in pl.read_parquet(data_file("skab_valves.parquet")).partition_by("run"):
         rows, faulty = run.drop("run", "anomaly"), run["anomaly"].to_numpy() > 0
-        done = replay(train(pipeline, rows[:SKAB_TRAINING_ROWS], model="anomaly"), rows)
+        bundle = train(pipeline, rows[:SKAB_TRAINING_ROWS], model="anomaly")
+        done = replay(bundle, rows, alerts=GUIDES_RULE)
         assert done.predictions is not None
+        assert done.alerts is not None
         times = rows["datetime"].dt.replace_time_zone("UTC").dt.cast_time_unit("ns")
         flagged = times.is_in(done.predictions.filter("prediction")["time"].implode()).to_numpy()
+        starts = done.alerts.filter(rule="pump_fault", state="firing")["start"]
+        onsets += len(starts)
+        raised += starts.is_between(*times.filter(faulty).gather([0, -1])).any()
         values = rows.drop("datetime").to_numpy()
         alarms["thinwire"].append(flagged[SKAB_TRAINING_ROWS:])
         for name, detect in baselines(values[:SKAB_TRAINING_ROWS]).items():
@@ -86,6 +93,12 @@ def skab() -> Iterator[Figure]:
         yield Figure(f"SKAB, {name}: F1", f1, "%", at_least=83 if is_ours else None)
         false = 100 * said[~faulty].mean()
         yield Figure(f"SKAB, {name}: false alarms", false, "%", at_most=8 if is_ours else None)
+    after = np.concatenate([np.maximum.accumulate(it) & ~it for it in truth])
+    for when, rows_then in (("before", ~faulty & ~after), ("after", after)):
+        false = 100 * np.concatenate(alarms["thinwire"])[rows_then].mean()
+        yield Figure(f"SKAB, thinwire: false alarms {when} the fault", false, "%")
+    yield Figure("SKAB, the guide's rule: faults that raise an alert", raised, at_least=18)
+    yield Figure("SKAB, the guide's rule: onsets", onsets, at_most=30)
     yield Figure("SKAB: body, of the channels as float32", 100 * body / floats, "%", at_most=25)
 
 

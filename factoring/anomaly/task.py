@@ -76,7 +76,7 @@ class HealthyTask(Task):
         """Put a detector's figures in the place of a classifier's."""
         alarms, faulty = predictions(tested, self.held_out) > 0, _labelled_faulty(self.held_out)
         healthy = alarms if faulty is None else alarms[~faulty]
-        stepped, sizes = with_steps(self.test.take(self.test.target == 0), self.training)
+        stepped, sizes = with_steps(self.test.take(slice(0, None, 2)), self.training)
         found = predictions(tested, stepped)
         parts = {"training": len(self.training), "validation": len(self.validation) // 2}
         false_alarms = float(healthy.mean()) if len(healthy) else None
