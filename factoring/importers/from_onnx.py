@@ -116,7 +116,9 @@ def read(model: OnnxModel, inputs: Sequence[Input]) -> tuple[Front, Estimator]:
         return output.labels(output.outcome(scores(columns).T).prediction).T
 
     whole = Whole((graph,), any(it.kind in ("float64", "int32", "int64") for it in graph.feeds))
-    return front, Estimator(_described(graph, output), whole, output, scores, predict)
+    is_one_of_several = graph.numbers and len(outputs_of(graph)[0]) > 1
+    which = f', by its output "{graph.numbers}"' if is_one_of_several else ""
+    return front, Estimator(_described(graph, output) + which, whole, output, scores, predict)
 
 
 def parsed(content: bytes) -> Any:
@@ -181,12 +183,12 @@ def runnable(model: Any, columns: Sequence[Any], texts: Mapping[int, Sequence[st
     return WholeGraph(content, tuple(feeds), None, rows=rows)
 
 
-def outputs_of(graph: WholeGraph) -> tuple[str | None, str | None]:
-    """Return the names of a graph's last output of floats and of its labels, if any."""
+def outputs_of(graph: WholeGraph) -> tuple[list[str], str | None]:
+    """Return the names of a graph's outputs of floats, and that of its labels if it has any."""
     kinds = {made.name: made.type for made in graph.session.get_outputs()}
     floats = [name for name, kind in kinds.items() if kind.startswith(("tensor(fl", "tensor(do"))]
     labels = [name for name, kind in kinds.items() if kind.startswith(("tensor(in", "tensor(st"))]
-    return next(reversed(floats), None), next(iter(labels), None)
+    return floats, next(iter(labels), None)
 
 
 def known_texts(model: Any, given: Input) -> tuple[str, ...]:
@@ -207,7 +209,9 @@ def _interpreted(
     graph: WholeGraph, proto: Any, model: OnnxModel, sample: Floats
 ) -> tuple[WholeGraph, Output]:
     """Work out what the outputs mean, from what they are for rows of the data."""
-    numbers, label = outputs_of(graph)
+    floats, label = outputs_of(graph)
+    # What skl2onnx adds on request, such as a deviation, comes after the prediction.
+    numbers = next(iter(floats if proto.producer_name == "skl2onnx" else floats[::-1]), None)
     classes = _class_labels(proto)
     if numbers is None and not (label and classes):
         raise UserError("expected an ONNX model that gives a number, logits or probabilities.")
@@ -225,18 +229,21 @@ def _interpreted(
     given = tried(graph) if numbers else np.full((1, 1), np.nan)
     adds_up = len(given) == 1 or np.allclose(given.sum(axis=0), 1, atol=1e-3)
     are_chances = adds_up and given.min() >= -1e-6 and given.max() <= 1 + 1e-6
+    kinds = {made.name: made.type for made in graph.session.get_outputs()}
+    is_number = label and not classes and kinds[label].startswith("tensor(in")
+    said = tried(replace(graph, numbers=label)) if is_number else np.empty((0, 0))
+    names_one = len(said) == 1 < len(given) and np.isin(said, range(len(given))).all()
+    if names_one and model.targets == 1 and (said[0] != given.argmax(axis=0)).any():
+        # The label is not that of the largest number: k-means gives the distance to each cluster.
+        classes = tuple(range(len(given)))
     if label and classes:
         graph = replace(graph, label=label, labels=classes)
         if are_chances and len(given) == len(classes):
             return graph, Output(classes, votes=True)
         return replace(graph, numbers=None), Output(classes, "margin")
-    if label and len(given) == 1:
-        # A detector from scikit-learn says -1 for an outlier, where its decision is below zero.
-        normal, strange = tried(replace(graph, numbers=None, label=label, labels=(1, -1)))
-        if np.array_equal(normal + strange, np.ones(len(normal))) and all(
-            strange == (given[0] < 0)
-        ):
-            return replace(graph, meaning="normality"), Output.detector(0.0)
+    # A detector from scikit-learn says -1 for an outlier, where its decision is below zero.
+    if len(given) == 1 and np.array_equal(said, np.where(given < 0, -1, 1)):
+        return replace(graph, meaning="normality"), Output.detector(0.0)
 
     goal, rebuilds = model.predict, len(given) == len(sample) > 1
     if len(given) == model.targets > 1 and goal != "outliers":

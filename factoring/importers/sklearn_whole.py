@@ -225,7 +225,8 @@ def _fills_text(imputer: Any) -> bool:
 
 
 def _with_outputs(graph: WholeGraph, model: Any, output: Output) -> WholeGraph:
-    numbers, label = from_onnx.outputs_of(graph)
+    floats, label = from_onnx.outputs_of(graph)
+    numbers = next(iter(floats), None)
     if output.detects:
         return replace(graph, numbers=numbers, meaning="normality", offset=output.boundary)
     if output.classes is None:

@@ -9,9 +9,12 @@ import pytest
 from onnx import helper
 from scipy.special import expit, softmax
 from skl2onnx import to_onnx
+from sklearn.cluster import KMeans
 from sklearn.compose import make_column_transformer
+from sklearn.ensemble import IsolationForest, RandomForestRegressor
 from sklearn.impute import SimpleImputer
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import BayesianRidge, LogisticRegression
+from sklearn.mixture import GaussianMixture
 from sklearn.neural_network import MLPRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
@@ -78,6 +81,25 @@ def test_an_export_from_scikit_learn_keeps_its_names_texts_and_imputer(tmp_path)
     same(outcome(bundle, rows).probabilities.T, model.predict_proba(rows), 1e-5)
     usual = MODE[MODE != "eco"].mode()[0]
     same(predict(bundle, rows.assign(b_mode="new")), model.predict(rows.assign(b_mode=usual)), 0)
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        (KMeans(3, random_state=0), None),
+        (BayesianRidge(), {"return_std": True}),
+        (GaussianMixture(3, random_state=0), {"score_samples": True}),
+        (IsolationForest(n_estimators=2, random_state=0), {"score_samples": True}),
+        (RandomForestRegressor(2, max_depth=3, random_state=0), {"decision_leaf": True}),
+    ],
+    ids=lambda it: type(it).__name__,
+)
+def test_other_outputs_of_an_export_are_not_taken_for_its_prediction(model, options, tmp_path):
+    rows = INPUTS.astype(np.float32)
+    opsets = {"": 18, "ai.onnx.ml": 3}
+    graph = to_onnx(model.fit(rows, AMOUNT), rows[:1], options=options, target_opset=opsets)
+    bundle, theirs = from_file(graph, tmp_path), model.predict(rows)
+    same(predict(bundle, X), theirs < 0 if isinstance(model, IsolationForest) else theirs, 1e-5)
 
 
 def test_a_row_that_the_graph_cannot_answer_spoils_no_other(tmp_path):
