@@ -19,7 +19,7 @@ _STEPS_MS = (
     *(_DAY_MS * count for count in (1, 2, 7, 14, 28, 56, 91, 182, 365, 730, 3650, 36_500)),
 )
 _MOST_TICKS = 7
-_LEAST_HEIGHT = 25
+_LEAST_HEIGHT = 12
 """In percent of a lane, so that one tick in a long slice still shows."""
 
 
@@ -77,7 +77,7 @@ class Span:
         for _, colour, *columns in traces:
             mean, low, high = ([100 - up.percent(it) for it in own.tolist()] for own in columns)
             bands, lines = [], []
-            for run in _runs(np.isfinite(columns).all(axis=0)):
+            for run in _runs(np.isfinite(columns[0])):
                 middle = " ".join(f"{at + 0.5},{mean[at]:.1f}" for at in run)
                 lines.append(f"M{run[0]},{mean[run[0]]:.1f} {middle}h.5")
                 edge = [*((at, high[at]) for at in run), *((at, low[at]) for at in reversed(run))]
@@ -163,6 +163,13 @@ class Span:
 
 def moment(time_ns: int) -> datetime:
     return datetime(1970, 1, 1, tzinfo=UTC) + timedelta(microseconds=time_ns // 1000)
+
+
+def show_length(length_ns: int) -> str:
+    """Spell a length of time to three digits."""
+    units = ((_DAY_MS, "days"), (_HOUR_MS, "h"), (_MINUTE_MS, "min"), (1000, "s"))
+    size_ms, unit = next((it for it in units if length_ns >= 2e6 * it[0]), units[-1])
+    return f"{float(f'{length_ns / 1e6 / size_ms:.3g}'):g} {unit}"
 
 
 def _runs(has: Bools) -> list[range]:

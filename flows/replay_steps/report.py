@@ -8,11 +8,10 @@ import numpy as np
 import polars as pl
 
 from thinwire.bundle.bundle import Bundle
-from thinwire.bundle.keys import format_duration
 from thinwire.factoring.pages.charts import COLOURS
 from thinwire.factoring.pages.markup import Markup, join, tag
 from thinwire.factoring.pages.shell import folded, page, section, table, tiles
-from thinwire.factoring.pages.time_charts import Lane, Limit, Span, Trace, moment
+from thinwire.factoring.pages.time_charts import Lane, Limit, Span, Trace, moment, show_length
 from thinwire.flows.replay_steps.outline import MOST_DRAWN, Outline, SiteOutline, Slices
 from thinwire.operators.alerts.latches import FIRING, NOT_KNOWN
 from thinwire.operators.alerts.rules import Limits, Rule
@@ -93,8 +92,8 @@ def _site(
     about = f"From {moment(site.first_ns):%F %T} to {moment(site.last_ns):%F %T}."
     if slices.width_ns > hop_ns:
         about += (
-            f" Each point stands for {format_duration(slices.width_ns)}: a line is its mean, "
-            "shading its range, and a strip's height its share."
+            f" Each point stands for {show_length(slices.width_ns)}: a line is its mean, "
+            "shading its range, and a strip's height its share. An alert fills all that it touches."
         )
     yield tag("p", about, class_="faint")
     if episodes is not None:
@@ -105,10 +104,11 @@ def _site(
     if wire_bytes := site.links.summary()["wire_bytes"]:
         pipeline = bundle.pipeline
         first = pipeline.tick_at(slices.start_ns - pipeline.features.horizon_ns)
-        borders = (
-            first + np.linspace(0, 1, slices.count + 1) * (span.stop_ns - span.start_ns) / hop_ns
+        length_ns = site.last_ns + hop_ns - span.start_ns
+        borders_ns = np.minimum(np.arange(slices.count + 1) * slices.width_ns, length_ns)
+        rates = site.sent.between(first + borders_ns / hop_ns, wire_bytes) / np.diff(
+            borders_ns / 1e9
         )
-        rates = site.sent.between(borders, wire_bytes) / (slices.width_ns / 1e9)
         trace = Trace(f"{wire_bytes:,} bytes in all, both ways", "green", rates, rates, rates)
         yield span.curves("Wire bytes a second", [trace], from_zero=True)
 
@@ -171,7 +171,7 @@ def _alerts(span: Span, slices: Slices, episodes: pl.DataFrame) -> Markup:
         [
             name,
             f"{moment(start):%F %T}",
-            "to the end" if end is None else format_duration(end - start),
+            "to the end" if end is None else show_length(end - start),
         ]
         for name, start, end in onsets[:_MOST_ONSETS]
     ]

@@ -19,7 +19,7 @@ from thinwire.operators.alerts.latches import Episode, Latches, Stretch, follow,
 from thinwire.operators.alerts.rules import Rules
 
 FOREVER_NS = 2**63 - 1
-STRETCHES_A_PAGE = 32
+STRETCHES_A_PAGE = 8
 _START, _STOP = itemgetter(0), itemgetter(1)
 
 
