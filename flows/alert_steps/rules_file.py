@@ -101,9 +101,9 @@ def _limits(keys: Keys) -> Limits:
             raise keys.error(key, f"expected a finite number, got {limit}.")
     above, below = given.get("above", inf), given.get("below", -inf)
     limits = Limits(above, below, given.get("clear_below", above), given.get("clear_above", below))
-    for key, limit in (("clear_below", "above"), ("clear_above", "below")):
-        if key in given and limit not in given:
-            raise keys.error(key, f"it goes with {limit}, which this rule does not have.")
+    for key, way in (("clear_below", "above"), ("clear_above", "below")):
+        if key in given and way not in given:
+            raise keys.error(key, f"it goes with {way}, which this rule does not have.")
     if not below <= limits.clear_above <= limits.clear_below <= above:
         got = ", ".join(f"{key} = {it:g}" for key, it in given.items())
         order = "below <= clear_above <= clear_below <= above"

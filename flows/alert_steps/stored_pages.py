@@ -27,7 +27,7 @@ class StoredPages:
         query = "SELECT content FROM alert_pages WHERE site = ? AND stop > ? ORDER BY stop LIMIT 1"
         with self._store.explaining:
             row = self._store.db.execute(query, (self._site, time_ns)).fetchone()
-        return row and Page(*pickle.loads(row[0]))  # type: ignore[no-any-return]
+        return row and Page(*pickle.loads(row[0]))
 
     def put(self, page: Page) -> None:
         fields = page.start_ns, page.stop_ns, page.before, page.after, page.stretches, page.ended
