@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
+from typing import Any
 
 import orjson
 
@@ -112,7 +113,7 @@ class AlertOutlets:
         values = self._topics.name, site, *subject, self._rules.severities[subject[0]]
         return tuple(zip(("pipeline", "site", "rule", "source", "severity"), values, strict=True))
 
-    def _json(self, site: str, subject: Subject, fields: dict[str, object]) -> bytes:
+    def _json(self, site: str, subject: Subject, fields: dict[str, Any]) -> bytes:
         rule, source = subject
         about = {"version": VERSION, "site": site, "rule": rule, "source": source or None}
         severity = {"severity": self._rules.severities.get(rule)}

@@ -66,7 +66,7 @@ class Outputs:
         self._one_per_record = one_per_record
         with ExitStack() as stack:
             self._file = path and stack.enter_context(closing(GrowingFile(path)))
-            self.mqtt = mqtt and stack.enter_context(MqttConnection(mqtt))
+            self.mqtt = stack.enter_context(MqttConnection(mqtt)) if mqtt else None
             if self.mqtt and not self.mqtt.wait_connected(5) and self.mqtt.refusal:
                 raise UserError(self.mqtt.refusal)
             self.close = stack.pop_all().close

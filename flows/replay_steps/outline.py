@@ -50,7 +50,7 @@ class Slices:
         return np.asarray(self._of(name)[0])
 
     def shares(self, name: Hashable, of: Hashable) -> Floats:
-        return self.counts(name) / np.maximum(self.counts(of), 1)
+        return np.asarray(self.counts(name) / np.maximum(self.counts(of), 1))
 
     def ranges(self, name: Hashable) -> tuple[Floats, Floats, Floats]:
         """Return the mean, least and most. They are not finite in an empty slice."""
