@@ -50,7 +50,7 @@ class Slices:
         return np.asarray(self._of(name)[0])
 
     def shares(self, name: Hashable, of: Hashable) -> Floats:
-        return np.asarray(self.counts(name) / np.maximum(self.counts(of), 1))
+        return self.counts(name) / np.maximum(self.counts(of), 1)
 
     def ranges(self, name: Hashable) -> tuple[Floats, Floats, Floats]:
         """Return the mean, least and most. They are not finite in an empty slice."""
@@ -85,7 +85,7 @@ class Sent:
         starts, stops, frames, payloads = np.array(list(self._spells.values()), float).T
         sizes = payloads + frames * (wire_bytes - payloads.sum()) / frames.sum()
         done = np.clip((borders[:, None] - starts) / np.maximum(stops - starts, 1), 0, 1)
-        return np.diff(done @ sizes)
+        return np.asarray(np.diff(done @ sizes))
 
 
 class SiteOutline:
