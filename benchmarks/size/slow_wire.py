@@ -3,6 +3,9 @@
 Each device is a real `edge` with a connection of its own, behind a real broker, bridge and Kafka.
 The first of the measured rows play fast, but not so fast that frames share an acknowledgement.
 What it costs to connect and finish is measured on one row, and taken off.
+
+These rows have no gaps. Around a short gap a device sends two frames at nearly the same moment.
+They often share a segment, which the estimate does not allow for, so there it is too high.
 """
 
 import tempfile

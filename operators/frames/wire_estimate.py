@@ -2,7 +2,7 @@
 
 Each MQTT 5 packet is taken to travel in TCP segments of its own over IPv4, each acknowledged
 by one that carries nothing. Frames go in runs, under a topic alias. Connecting, resending and the
-link layer are not counted.
+link layer are not counted. Frames that go together, as around a short gap, cost less than this.
 """
 
 import math
