@@ -25,8 +25,8 @@
 
 Every command that makes a bundle adds:
 
-    tolerance    with that key: its value, and on so many held-out `rows` the `live_error` and
-                 each class's `live_recall`
+    tolerance    with that key: its value, and on so many `rows`, held out or for classes mixed,
+                 the `live_error` and each class's `live_recall`
     savings      where transport is most of the wire: `keys` that would lower it, each with the
                  `wire` and `megabytes_a_month` that they would give
 
@@ -120,6 +120,16 @@ def measure_bytes(bundle: Bundle, table: FeatureTable) -> dict[str, Any]:
     }
 
 
+def wire_on_change(bundle: Bundle, table: FeatureTable) -> tuple[float, float]:
+    """Return only the `wire` and `megabytes_a_month`, on every row, for sending on change."""
+    runs = frames_on_change(bundle, table, _sent(bundle, table, np.arange(len(table))))
+    links = [
+        link_bytes(bundle.pipeline, it, it.frames.pack_framed(runs[it.name], compiled=False), table)
+        for it in bundle.inputs
+    ]
+    return sum(it["wire"] for it in links), sum(it["megabytes_a_month"] for it in links)
+
+
 def frame_sample(table: FeatureTable) -> FeatureTable:
     """Return whole frames of a table, as many as `measure_bytes` uses."""
     return table.take(frame_rows(table))
@@ -133,10 +143,14 @@ def frame_rows(table: FeatureTable) -> Ints:
     return _sample_frames(table, pipeline.frame_ticks)[0]
 
 
-def stretch_rows(table: FeatureTable, device_ticks: int = _MAX_DEVICE_TICKS) -> Ints:
+def stretch_rows(
+    table: FeatureTable,
+    device_ticks: int = _MAX_DEVICE_TICKS,
+    heartbeats: int = _HEARTBEATS_A_STRETCH,
+) -> Ints:
     """Return rows from all over a table, in stretches so long that their ends cost little."""
     pipeline = table.pipeline
-    least = _HEARTBEATS_A_STRETCH * (pipeline.heartbeat_ticks or HEARTBEAT_TICKS)
+    least = heartbeats * (pipeline.heartbeat_ticks or HEARTBEAT_TICKS)
     most = min(device_ticks // len(pipeline.devices), _MAX_VALUES // max(len(table.features), 1))
     count = max(min(most, _MAX_FRAMED_TICKS) // least, 1)
     if len(table) <= max(min(most, _MAX_FRAMED_TICKS), least):

@@ -33,7 +33,7 @@ def tolerance_lines(report: dict[str, Any]) -> list[str]:
     differ = f"in {error:.2%} of labels" if recall else f"by {error:.3g} RMS"
     lines = [
         f"With tolerance = {found['tolerance']:g}, live predictions differ from the final ones "
-        f"{differ}, on {found['rows']:,} held-out rows."
+        f"{differ}, on {found['rows']:,} {'mixed' if recall else 'held-out'} rows."
     ]
     if recall:
         shares = ", ".join(f"{label!r} {share:.1%}" for label, share in recall.items())

@@ -14,6 +14,7 @@ import numpy as np
 from thinwire.bundle.bundle import Bundle
 from thinwire.factoring.sent_partials import Sent
 from thinwire.factoring.table import FeatureTable
+from thinwire.factoring.tolerance.mixing import coins
 from thinwire.operators.blocks import Floats, Ints, Partials
 from thinwire.operators.frames.trigger import LIMIT, Trigger
 from thinwire.operators.models.interfaces import FLOAT_CODES, floats_of
@@ -63,10 +64,13 @@ class Influence:
 
 
 class Probe:
-    """Measures influence on some `rows` of a table."""
+    """Measures influence on some `rows` of a table, of which it mixes a `mixed_share`."""
 
-    def __init__(self, bundle: Bundle, table: FeatureTable, sent: Sent, rows: Ints) -> None:
+    def __init__(
+        self, bundle: Bundle, table: FeatureTable, sent: Sent, rows: Ints, mixed_share: float
+    ) -> None:
         self._bundle, self._table, self._sent, self._rows = bundle, table, sent, rows
+        self._mixed_share = mixed_share
         self._random = np.random.default_rng(0)
         encoders = [bundle.parts[device].encoder for device in bundle.devices]
         sizes = [it.alphabets for it in encoders if it and it.alphabets is not None]
@@ -141,12 +145,26 @@ class Probe:
         self, device: str, column: int, rows: Ints, first: Partials, second: Partials
     ) -> Floats:
         """Return how far the prediction moves in each row, between two values of a column."""
-        rows = np.tile(rows, 2)
-        own = self._sent.own[device][:, rows]
-        own[column] = np.concatenate([first, second])
-        one, other = np.hsplit(self._outputs(self._sent.given({device: own}, rows), rows), 2)
+        own = {name: np.tile(it, 2) for name, it in self._surroundings(device, rows).items()}
+        own[device][column], rows = np.concatenate([first, second]), np.tile(rows, 2)
+        one, other = np.hsplit(self._outputs(self._sent.given(own, rows), rows), 2)
         with np.errstate(over="ignore", invalid="ignore"):
             return np.asarray(np.linalg.norm(np.nan_to_num(one - other), axis=0), np.float64)
+
+    def _surroundings(self, device: str, rows: Ints) -> dict[str, Partials]:
+        """Return a device's partials in some rows, and any that are mixed with them."""
+        own = self._sent.own
+        if not self._mixed_share:
+            return {device: own[device][:, rows]}
+        is_mixed = self._random.random(len(rows)) < self._mixed_share
+        there = np.where(is_mixed, self._random.choice(self._rows, len(rows)), rows)
+        moves = coins(own, len(rows), self._random)
+        if len(own) > 1:
+            moves[device][:] = 0
+        return {
+            name: np.take_along_axis(own[name], np.where(it, there, rows), 1)
+            for name, it in moves.items()
+        }
 
     def _outputs(self, stacked: Partials, rows: Ints) -> Floats:
         each = zip(self._each_output(stacked, rows), self._scales, strict=True)

@@ -7,10 +7,11 @@ import numpy as np
 
 from thinwire.bundle.bundle import Bundle
 from thinwire.bundle.keys import format_duration
-from thinwire.bundle.pipeline import MAX_FRAME_TICKS, load_pipeline
-from thinwire.factoring.measure import Predictor, stretch_rows
+from thinwire.bundle.pipeline import HEARTBEAT_TICKS, MAX_FRAME_TICKS, load_pipeline
+from thinwire.factoring.measure import Predictor, stretch_rows, wire_on_change
+from thinwire.factoring.sent_partials import Sent
 from thinwire.factoring.table import FeatureTable
-from thinwire.factoring.tolerance.calibration import calibrated
+from thinwire.factoring.tolerance.calibration import with_triggers
 from thinwire.operators.errors import UserError
 from thinwire.operators.frames.wire_estimate import steady_traffic
 
@@ -20,6 +21,10 @@ DEVIATION_SHARE = 0.05
 LONGER_FRAMES = 5
 
 _DEVICE_TICKS = 60_000
+_MESSAGES = 4000
+_LEAST_TICKS = 1200
+_STRETCHES = 8
+_LEAST_HEARTBEATS = 4
 _WORTH_TELLING = 0.8
 
 
@@ -29,7 +34,7 @@ def advised(bundle: Bundle, table: FeatureTable) -> Bundle:
     sent, savings = report["bytes"], []
     if 2 * sent["body"] < sent["wire"] and not pipeline.offload.is_learnt:
         if pipeline.tolerance is None and (pipeline.heartbeat_ticks or pipeline.frame_ticks == 1):
-            savings += _on_change(bundle, table.take(stretch_rows(table, _DEVICE_TICKS)))
+            savings += _on_change(bundle, _sample(bundle, table))
         if not pipeline.heartbeat_ticks and pipeline.frame_ticks * LONGER_FRAMES <= MAX_FRAME_TICKS:
             savings.append(_longer_frames(bundle))
     report["savings"] = [
@@ -38,6 +43,22 @@ def advised(bundle: Bundle, table: FeatureTable) -> Bundle:
         if wire < _WORTH_TELLING * sent["wire"]
     ]
     return bundle
+
+
+def _sample(bundle: Bundle, table: FeatureTable) -> FeatureTable:
+    """Return the rows to try keys on. Each message takes time, so busy devices get fewer rows.
+
+    Those have the more messages for it, and so the estimate is about as good.
+    """
+    rows = stretch_rows(table, _DEVICE_TICKS)
+    sent = Sent(bundle, table, rows).own.values()
+    changes = sum(int(np.diff(it).any(axis=0).sum()) for it in sent)
+    ticks = max(len(rows) * _MESSAGES // max(changes, 1), _LEAST_TICKS)
+    if ticks < len(rows):
+        heartbeat = table.pipeline.heartbeat_ticks or HEARTBEAT_TICKS
+        heartbeats = max(ticks // (_STRETCHES * heartbeat), _LEAST_HEARTBEATS)
+        rows = stretch_rows(table, ticks * len(table.pipeline.devices), heartbeats)
+    return table.take(rows)
 
 
 def _on_change(bundle: Bundle, table: FeatureTable) -> list[tuple[dict[str, Any], float, float]]:
@@ -52,9 +73,10 @@ def _on_change(bundle: Bundle, table: FeatureTable) -> list[tuple[dict[str, Any]
             break
         pipeline = replace(pipeline, relays=bundle.pipeline.relays)
         other = Bundle(pipeline, bundle.parts, replace(bundle.cloud, report={}))
-        sent = calibrated(other, replace(table, pipeline=pipeline)).cloud.report["bytes"]
-        if not found or sent["wire"] < _WORTH_TELLING * found[0][1]:
-            found.append((keys, sent["wire"], sent["megabytes_a_month"]))
+        rows = replace(table, pipeline=pipeline)
+        wire, megabytes = wire_on_change(with_triggers(other, rows), rows)
+        if not found or wire < _WORTH_TELLING * found[0][1]:
+            found.append((keys, wire, megabytes))
     return found
 
 
