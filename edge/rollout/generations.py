@@ -83,6 +83,7 @@ class Generations:
         for site, generations in self.live.items():
             for generation in generations:
                 self._node_set(generation).devices.wake([site], now)
+        self._resume_merging()
         self.sites_left = self._close_other_sites(stored, now)
         """Those that are no longer served, but whose last frames have yet to be made."""
         if self._restarts.formers:
@@ -277,6 +278,14 @@ class Generations:
         self._unsaved |= dict.fromkeys([*names, *self._store.names("bundle/")])
         self._delivered.clear()
         return {}
+
+    def _resume_merging(self) -> None:
+        """Bring back the generations that have been left, if their gateways still hold ticks."""
+        for label in {scope.partition("/")[0] for scope, _, _ in self._store.waiting_ticks()}:
+            generation = int(label.partition(".")[0])
+            is_known = not generation or self.delivered(generation)
+            if is_known and label == self._restarts.label(generation):
+                self._node_set(generation)
 
     def _close_other_sites(self, stored: dict[str, dict[int, int]], now: Now) -> set[str]:
         waiting = {site for _, site, _ in self._store.waiting_ticks()}

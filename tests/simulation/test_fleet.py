@@ -24,6 +24,8 @@ from thinwire.runtime.store import DiskError, Store
 from thinwire.transport.offers import make_key
 
 SEEDS = 300
+ONCE_FAILED = (3388, 3526)
+"""Later seeds that have shown a fault."""
 FAULTS = int(os.environ.get("THINWIRE_SIMULATED_FAULTS", "0"))
 FIRST_SEED = int(os.environ.get("THINWIRE_SIMULATED_SEED", "0"))
 MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
@@ -69,6 +71,11 @@ def test_all_that_is_not_listed_as_losable_ends_in_the_exact_prediction(simulate
     print(f"{count:,} seeds, {faults.total():,} faults: {dict(faults)}; ticks: {dict(ticks)}")
     assert len(faults) == 13
     assert ticks["excused"] < ticks["all"] / 4
+
+
+@pytest.mark.parametrize("seed", ONCE_FAILED)
+def test_a_seed_that_once_failed_keeps_every_promise(simulate, seed):
+    assert not simulate(seed)[1]
 
 
 def _nothing(*arguments, **keywords):

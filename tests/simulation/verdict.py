@@ -5,6 +5,7 @@ from collections import defaultdict
 from datetime import datetime
 
 from tests.simulation.world import CHANNELS, FIRST_TICK, STEP_S, TICKS, WINDOW
+from thinwire.operators.frames.header import generation_of, is_sealed
 
 
 def broken_promises(world):
@@ -26,7 +27,10 @@ def broken_promises(world):
             if fault := _fault(world, tick, row):
                 yield f"tick {tick} {fault}: {row}"
     for letter in world.dead_letters:
-        yield f"a sound frame is a dead letter: {letter}"
+        # A message of one run that comes late, into another, is restored as a frame of no bundle.
+        seeds = (it.node(letter.node).frames.seed for it in world.bundles)
+        if any(is_sealed(generation_of(letter.payload)[1], seed) for seed in seeds):
+            yield f"a sound frame is a dead letter: {letter}"
     for job in (world.bridge, world.cloud):
         if job.counters.lost:
             yield f"the {job.name} says that it lost {dict(job.counters.lost)}"
