@@ -29,8 +29,9 @@ setup: $(READY)
 demo: $(READY)
 	@$(BIN)/thinwire demo
 
+# One process for each core, so the libraries get one thread each.
 test: $(READY)
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 BENCHMARKS = $(basename $(notdir $(shell grep -l '^if __name__' benchmarks/*/*.py | grep -v baselines/)))
 AGAINST_BASELINES := cloud brokers latency link wire fleet
