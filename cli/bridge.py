@@ -23,6 +23,11 @@ from thinwire.cli.console import PATH, option, thinwire_command
 )
 @option("--euis", type=PATH, help="LoRaWAN: a CSV file with the columns eui, site and node.")
 @option("--downlinks", type=int, default=10, help="LoRaWAN: the most for one device in a day.")
+@option(
+    "--state",
+    type=PATH,
+    help="LoRaWAN: the folder that counts downlinks.  [default: under ./thinwire-state]",
+)
 @option("--partitions", type=click.IntRange(1), default=8, help="For a new frames topic.")
 @jobs.metrics_option
 def command(bundle: Path, site: tuple[str, ...], sites: Path | None, **settings: Any) -> None:

@@ -1,6 +1,6 @@
 """The bridge: frames from MQTT into Kafka, and receipts back once Kafka has them.
 
-It stores nothing and opens no frame. Whatever it drops or loses has no receipt, and comes again.
+It stores no frame and opens none. Whatever it drops or loses has no receipt, and comes again.
 """
 
 import logging
@@ -8,7 +8,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any, Protocol
@@ -19,8 +19,9 @@ from thinwire.flows.offer_log import offering_again
 from thinwire.operators.errors import BadData, UserError
 from thinwire.operators.frames.format import MAX_FRAME_BYTES
 from thinwire.runtime.counters import Counters
-from thinwire.runtime.lifecycle import Stopped, patiently, seldom_collecting
+from thinwire.runtime.lifecycle import STATE_FOLDER, Stopped, patiently, seldom_collecting
 from thinwire.runtime.monitor import monitor
+from thinwire.runtime.store import Store
 from thinwire.transport.far_end import CALL, Arrival, FarEnd
 from thinwire.transport.kafka.cluster import KafkaCluster
 from thinwire.transport.kafka.reader import KafkaReader, extent_of
@@ -28,8 +29,8 @@ from thinwire.transport.kafka.records import Delivery, pack_record, read_record
 from thinwire.transport.kafka.topic_settings import prepare_topic
 from thinwire.transport.kafka.writer import MAX_RECORD_BYTES, KafkaWriter
 from thinwire.transport.link import Endpoint
+from thinwire.transport.lorawan.budget import DOWNLINKS_A_DAY, Budget
 from thinwire.transport.lorawan.euis import read_euis
-from thinwire.transport.lorawan.ledger import DOWNLINKS_A_DAY
 from thinwire.transport.lorawan.network import LorawanNetwork
 from thinwire.transport.lorawan.servers import server_named
 from thinwire.transport.mqtt.connection import MqttBroker
@@ -54,6 +55,7 @@ def run_bridge(
     network: str | None = None,
     euis: str | PathLike[str] | None = None,
     downlinks: int = DOWNLINKS_A_DAY,
+    state: str | PathLike[str] | None = None,
     partitions: int = 8,
     metrics: str | None = None,
     stop: threading.Event | None = None,
@@ -65,22 +67,24 @@ def run_bridge(
     to a broker that may have forgotten them.
 
     With a `network`, `mqtt` is the integration of that LoRaWAN server, the file `euis` names its
-    devices, and each gets at most `downlinks` a day.
+    devices, and each gets at most `downlinks` a day, which are counted in the folder `state`.
     """
     pipeline, stop, counters = load_bundle(bundle).pipeline, stop or threading.Event(), Counters()
     broker, cluster = MqttBroker.from_url(mqtt), KafkaCluster.from_address(kafka)
     topics = Topics(pipeline.name)
     if receipts_only and shared:
         raise UserError("--shared divides MQTT's frames, which --receipts-only does not read.")
-    source: Endpoint = broker
-    if network or euis:
-        if shared or receipts_only:
-            raise UserError("a LoRaWAN device needs one bridge of its own. Divide them by --sites.")
-        source = lorawan_behind(broker, pipeline, network, euis, downlinks, counters)
+    if (network or euis) and (shared or receipts_only):
+        raise UserError("a LoRaWAN device needs one bridge of its own. Divide them by --sites.")
     filters = [topics.uplinks(site) for site in sites] or [topics.uplinks()]
     if shared:
         filters = [f"$share/thinwire/{it}" for it in filters]
     with suppress(Stopped), ExitStack() as stack:
+        source: Endpoint = broker
+        if network or euis:
+            folder = Path(state or STATE_FOLDER / pipeline.name / "bridge")
+            radio = lorawan_behind(broker, pipeline, network, euis, downlinks, folder, counters)
+            source = stack.enter_context(radio)
         stack.enter_context(monitor("bridge", counters, metrics))
         patiently(lambda: prepare_topic(cluster, topics.kafka_frames, partitions), counters, stop)
         route = (
@@ -97,22 +101,26 @@ def run_bridge(
     return counters.summary()
 
 
+@contextmanager
 def lorawan_behind(
     broker: Endpoint,
     pipeline: Pipeline,
     network: str | None,
     euis: str | PathLike[str] | None,
     downlinks: int,
+    folder: Path,
     counters: Counters,
-) -> LorawanNetwork:
-    """Return the LoRaWAN network whose server publishes on `broker`."""
+) -> Iterator[LorawanNetwork]:
+    """Give the LoRaWAN network whose server publishes on `broker`."""
     if network is None or euis is None:
         raise UserError("--network and --euis go together. Give both, or neither.")
     if downlinks < 1:
         raise UserError(f"--downlinks: expected at least 1 a day, got {downlinks}.")
     senders, topics = read_euis(Path(euis), pipeline.devices), Topics(pipeline.name)
     links = {eui: topics.link(*sender) for eui, sender in senders.items()}
-    return LorawanNetwork(broker, server_named(network), links, counters, downlinks)
+    server = server_named(network)
+    with closing(Store(folder / "downlinks.db")) as store:
+        yield LorawanNetwork(broker, server, links, counters, Budget(store, counters, downlinks))
 
 
 def carry(route: "Route", receipts_s: float, counters: Counters, stop: threading.Event) -> None:

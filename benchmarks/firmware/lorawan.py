@@ -25,7 +25,7 @@ from benchmarks.workload import data_file
 from thinwire import Bundle, export, features, split
 from thinwire.operators.frames.header import peek
 from thinwire.transport.lorawan.airtime import FAIR_USE_S, rate_of
-from thinwire.transport.lorawan.ledger import DAY_S
+from thinwire.transport.lorawan.budget import DAY_S
 from thinwire.transport.lorawan.messages import FRAME_PORTS, Hello, Message, restore
 
 LOSS = 0.1

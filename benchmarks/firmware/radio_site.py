@@ -19,8 +19,9 @@ from thinwire.flows.cloud_steps.catalogue import Catalogue
 from thinwire.flows.replay import predict_finite
 from thinwire.flows.replay_steps.results import ReplayResults
 from thinwire.runtime.counters import Counters
+from thinwire.runtime.store import Store
 from thinwire.transport.kafka.records import Delivery
-from thinwire.transport.lorawan.ledger import DAY_S
+from thinwire.transport.lorawan.budget import DAY_S, Budget
 from thinwire.transport.lorawan.messages import Message
 from thinwire.transport.lorawan.network import LorawanNetwork
 from thinwire.transport.lorawan.servers import SERVERS
@@ -57,13 +58,14 @@ class RadioDevice:
             SERVERS[make],
             links,
             self.counters,
+            Budget(Store(), self.counters),
             clock=lambda: self.board.now_ms / 1000,
         )
         self._route: Any = None
         self.start_bridge()
 
     def start_bridge(self) -> None:
-        """Start it, or lose all that it knew and start it again."""
+        """Start it, or lose all but its count of downlinks and start it again."""
         if self._route:
             self._route.close()
         self.writer, topics = MemoryWriter(self.frames), self._topics

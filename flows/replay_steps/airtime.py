@@ -10,7 +10,7 @@ from thinwire.operators.errors import BadData, UserError
 from thinwire.operators.frames.budget import recut
 from thinwire.operators.frames.header import peek
 from thinwire.transport.lorawan.airtime import FAIR_USE_S, Rate
-from thinwire.transport.lorawan.ledger import DAY_S, DOWNLINKS_A_DAY, routine_downlinks
+from thinwire.transport.lorawan.budget import DAY_S, DOWNLINKS_A_DAY, routine_downlinks
 from thinwire.transport.lorawan.messages import shorten
 from thinwire.transport.notices import is_notice
 

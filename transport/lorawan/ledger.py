@@ -1,4 +1,4 @@
-"""What the bridge knows of one LoRaWAN device: its bundle, its safe ticks and its downlinks.
+"""What the bridge knows of one LoRaWAN device: its bundle and its safe ticks.
 
 - A frame with a short check is believed only under a hello that no frame has contradicted.
 - A tick is reported safe only once its frame is confirmed, or the device has said that it has none.
@@ -6,39 +6,27 @@
 """
 
 from bisect import bisect_left, bisect_right
-from collections import deque
 from itertools import pairwise
-from math import inf
 
 from thinwire.operators.errors import BadData
 from thinwire.operators.frames.header import frame_id, peek
 from thinwire.transport.lorawan import messages
 from thinwire.transport.lorawan.messages import Hello, Message
 
-DAY_S = 86_400
-DOWNLINKS_A_DAY = 10
 _MOST_PENDING = 256
 _MOST_EDGES = 2048
-
-
-def routine_downlinks(a_day: int) -> int:
-    """Return how many of a day's downlinks go at even intervals. The rest are for recovery."""
-    return a_day - min(a_day // 4, 2)
 
 
 class Ledger:
     """`take` each uplink, `settle` each frame once it is safe, and then ask for a `receipt`."""
 
-    def __init__(self, downlinks_a_day: int = DOWNLINKS_A_DAY) -> None:
+    def __init__(self) -> None:
         self.hello: Hello | None = None
         self._is_trusted = self._wants_hello = self._is_recovering = False
         self._pending: dict[bytes, tuple[int, int]] = {}
         self._edges: list[int] = []
         """Where stretches of safe ticks start and stop, in turn."""
-        routine = routine_downlinks(downlinks_a_day)
-        self._interval_s, self._sent_s = DAY_S / routine, -inf
-        self._early_s = deque([-inf] * (downlinks_a_day - routine))
-        self._uplinks_since = 0
+        self._uplinks_since = 1
 
     def take(self, message: Message) -> bytes | None:
         """Return the whole frame in an uplink, or None for a hello. Raises `BadData`."""
@@ -68,16 +56,15 @@ class Ledger:
             self._edges[first:last] = [start] * (1 - first % 2) + [stop] * (1 - last % 2)
             del self._edges[_MOST_EDGES:]
 
-    def receipt(self, now_s: float) -> Message | None:
-        """Return a receipt if the budget has one for now, and count it as sent."""
-        if now_s - self._sent_s < self._interval_s:
-            # A downlink waits for the next uplink, so only the one after can show its effect.
-            is_urgent = (self._wants_hello or self._is_recovering) and self._uplinks_since > 1
-            if not (is_urgent and self._early_s and now_s - self._early_s[0] >= DAY_S):
-                return None
-            self._early_s.popleft()
-            self._early_s.append(now_s)
-        self._sent_s, self._uplinks_since, self._is_recovering = now_s, 0, False
+    @property
+    def is_urgent(self) -> bool:
+        """Whether the device's frames are refused, or were, until it has a receipt."""
+        # A downlink waits for the next uplink, so only the one after can show its effect.
+        return (self._wants_hello or self._is_recovering) and self._uplinks_since > 1
+
+    def receipt(self) -> Message:
+        """Return a receipt, and take it to be sent."""
+        self._uplinks_since, self._is_recovering = 0, False
         return messages.write_receipt(self.hello, self._lengths(), self._wants_hello)
 
     def _greet(self, hello: Hello) -> None:

@@ -15,7 +15,8 @@ from paho.mqtt.matcher import MQTTMatcher
 from thinwire.operators.errors import BadData
 from thinwire.runtime.counters import Counters
 from thinwire.transport.link import Endpoint, OnMessage
-from thinwire.transport.lorawan.ledger import DOWNLINKS_A_DAY, Ledger
+from thinwire.transport.lorawan.budget import Budget
+from thinwire.transport.lorawan.ledger import Ledger
 from thinwire.transport.lorawan.messages import FRAME_PORTS, HELLO_PORTS, Message
 from thinwire.transport.lorawan.servers import Server
 from thinwire.transport.receipts import read_receipt
@@ -31,8 +32,8 @@ class LorawanNetwork:
     topics: Mapping[str, str]
     """The topic of each EUI's link."""
     counters: Counters
-    downlinks_a_day: int = DOWNLINKS_A_DAY
-    clock: Callable[[], float] = time.monotonic
+    budget: Budget
+    clock: Callable[[], float] = time.time
 
     @property
     def url(self) -> str:
@@ -143,7 +144,7 @@ class LorawanLink:
     def _device(self, eui: str, topic: str) -> _Device:
         if topic not in self._devices:
             is_wanted = any(self._filters.iter_match(topic))
-            self._devices[topic] = _Device(eui, Ledger(self.endpoint.downlinks_a_day), is_wanted)
+            self._devices[topic] = _Device(eui, Ledger(), is_wanted)
         return self._devices[topic]
 
     def _take(self, device: _Device, uplink_topic: str, message: Message) -> bytes | None:
@@ -162,7 +163,10 @@ class LorawanLink:
                 self._answer(device)
 
     def _answer(self, device: _Device) -> None:
-        network = self.endpoint
-        if self._mqtt.connected and (receipt := device.ledger.receipt(network.clock())):
+        network, is_urgent = self.endpoint, device.ledger.is_urgent
+        if self.connected and network.budget.spend(
+            device.eui, network.clock(), is_urgent=is_urgent
+        ):
+            receipt = device.ledger.receipt()
             downlink = network.server.write_downlink(device.uplink_topic, device.eui, receipt)
             network.counters.counts["downlinks"] += self._mqtt.publish(*downlink)

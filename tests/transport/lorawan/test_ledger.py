@@ -9,7 +9,7 @@ from thinwire.operators.errors import BadData
 from thinwire.operators.frames.format import FrameFormat, frame_id, peek
 from thinwire.operators.frames.tables import learn_tables
 from thinwire.operators.frames.varints import read_varint
-from thinwire.transport.lorawan.ledger import DAY_S, Ledger
+from thinwire.transport.lorawan.ledger import Ledger
 from thinwire.transport.lorawan.messages import Hello, Message, restore, shorten, write_hello
 
 SEED, FIRST = 0xC0FFEE, 56_802_240
@@ -74,7 +74,7 @@ def test_frames_of_another_bundle_are_refused_even_where_their_short_check_would
         with suppress(BadData):
             lucky += bool(restore(uplink, Hello(SEED, FIRST)))
     assert lucky
-    assert ledger.receipt(0).port == 193
+    assert ledger.receipt().port == 193
 
 
 @pytest.mark.parametrize("is_tight", [False, True])
@@ -88,7 +88,7 @@ def test_a_receipt_calls_safe_exactly_the_ticks_that_were_settled_or_are_gaps(se
             ledger.settle(frame_id(frame))
             safe.update(range(start - gap, start + ticks))
     ledger.take(write_hello(Hello(SEED, FIRST + (base := rng.randrange(200)), 0, is_tight)))
-    receipt = ledger.receipt(0)
+    receipt = ledger.receipt()
     told = [at % 2 == 0 for at, length in enumerate(lengths_in(receipt)) for _ in range(length)]
     assert told == [base + at in safe for at in range(len(told))]
     assert len(receipt.payload) in (10, 11) if is_tight else base + len(told) == max(safe) + 1
@@ -99,16 +99,23 @@ def test_other_firmware_or_ticks_that_go_back_make_nothing_safe(hello):
     ledger = greeted()
     ledger.settle(frame_id(ledger.take(shorten(frame_of(FIRST), SEED))))
     ledger.take(write_hello(hello))
-    assert lengths_in(ledger.receipt(0)) == [0]
+    assert lengths_in(ledger.receipt()) == [0]
 
 
-@pytest.mark.parametrize("budget", [1, 3, 4, 10, 48])
-def test_no_uplinks_however_damaged_win_more_downlinks_than_the_budget_in_any_day(budget):
-    rng, ledger, sent = random.Random(budget), Ledger(budget), []
-    for now_s in range(0, 4 * DAY_S, 120):
-        noise = Message(rng.randrange(64, 194), rng.randbytes(rng.randrange(12)))
+def test_a_receipt_is_urgent_after_a_restart_and_again_once_its_effect_can_show():
+    ledger, urgent = Ledger(), []
+    for uplink in [shorten(frame_of(FIRST), SEED)] * 3 + [write_hello(Hello(SEED, FIRST))] * 4:
         with suppress(BadData):
-            ledger.take(rng.choice([noise, write_hello(Hello(SEED, FIRST))]))
-        sent += [now_s] if ledger.receipt(now_s) else []
-    most = max(sum(at <= it < at + DAY_S for it in sent) for at in sent)
-    assert 0.95 * budget <= most <= budget
+            ledger.take(uplink)
+        urgent.append(bool(ledger.is_urgent and ledger.receipt()))
+    assert urgent == [True, False, True, False, True, False, False]
+
+
+@pytest.mark.parametrize("tick", [0, FIRST])
+def test_noise_is_refused_as_bad_data_and_never_makes_a_tick_safe(tick):
+    rng, ledger = random.Random(tick), Ledger()
+    for _ in range(5000):
+        ledger.take(write_hello(Hello(SEED, tick)))
+        with suppress(BadData):
+            ledger.take(Message(rng.randrange(64, 192), rng.randbytes(rng.randrange(12))))
+    assert lengths_in(ledger.receipt()) == [0]

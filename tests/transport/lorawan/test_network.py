@@ -11,12 +11,14 @@ from tests.fleet import Running
 from tests.transport.lorawan.test_ledger import FIRST, SEED, frame_of, lengths_in
 from tests.transport.memory import MemoryBroker
 from tests.waiting import wait_until
-from thinwire.flows.bridge import run_bridge
+from thinwire.flows.bridge import lorawan_behind, run_bridge
 from thinwire.operators.errors import UserError
 from thinwire.runtime.counters import Counters
+from thinwire.runtime.store import Store
 from thinwire.transport.kafka.cluster import KafkaCluster
 from thinwire.transport.kafka.reader import KafkaReader
 from thinwire.transport.kafka.records import read_record
+from thinwire.transport.lorawan.budget import Budget
 from thinwire.transport.lorawan.messages import Hello, Message, shorten, write_hello
 from thinwire.transport.lorawan.network import LorawanNetwork
 from thinwire.transport.lorawan.servers import SERVERS
@@ -38,12 +40,13 @@ def euis(tmp_path):
     [("chirpstack", "mosquitto"), ("things-stack", "mosquitto"), ("things-stack", "aedes")],
 )
 def test_uplinks_reach_kafka_as_whole_frames_and_a_receipt_shows_the_hole(
-    make, brand, kafka, pipeline_name, euis, request
+    make, brand, kafka, pipeline_name, euis, request, tmp_path
 ):
     url, cluster = request.getfixturevalue(brand).url, KafkaCluster.from_address(kafka.address)
     cluster.ensure_topic(topic := f"{pipeline_name}.frames", partitions=1)
     server = SimulatedServer(MqttBroker.from_url(url), make)
     settings = {"network": make, "euis": euis, "downlinks": 10**6, "sites": ["hall"]}
+    settings["state"] = tmp_path
     frames, stored = [frame_of(FIRST + start) for start in (0, 40)], []
 
     def answer_to(uplink):
@@ -81,7 +84,8 @@ def test_uplinks_reach_kafka_as_whole_frames_and_a_receipt_shows_the_hole(
 @pytest.mark.parametrize("make", SERVERS)
 def test_events_of_any_other_shape_are_counted_and_skipped(make):
     broker, counters, frames = MemoryBroker(), Counters(), []
-    network = LorawanNetwork(broker, SERVERS[make], {OURS: "p/hall/a"}, counters)
+    budget = Budget(Store(), counters)
+    network = LorawanNetwork(broker, SERVERS[make], {OURS: "p/hall/a"}, counters, budget)
     network.connect(["p/+/+"], lambda *message: frames.append(message))
     server = SimulatedServer(broker, make)
     server.send(OURS, write_hello(Hello(SEED, FIRST)))
@@ -99,6 +103,19 @@ def test_events_of_any_other_shape_are_counted_and_skipped(make):
     broker.deliver()
     assert counters.by_cause() == {"event": len(events) - 1, "too large": 1}
     assert frames == [("p/hall/a", frame_of(FIRST), False)]
+
+
+def test_a_bridge_that_keeps_restarting_keeps_to_the_budget(euis, tmp_path):
+    broker, pipeline, counters = MemoryBroker(), sensors.bundle().pipeline, Counters()
+    server = SimulatedServer(broker, "chirpstack")
+    for _ in range(20):
+        with (
+            lorawan_behind(broker, pipeline, "chirpstack", euis, 10, tmp_path, counters) as network,
+            closing(network.connect(["#"], lambda *message: None)),
+        ):
+            server.send(OURS, shorten(frame_of(FIRST), SEED))
+            broker.deliver()
+    assert (counters.counts["uplinks"], counters.counts["downlinks"]) == (20, 3)
 
 
 @pytest.mark.parametrize(
