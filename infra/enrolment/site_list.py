@@ -4,9 +4,9 @@ import re
 from pathlib import Path
 
 from thinwire.operators.errors import UserError
+from thinwire.runtime.list_file import read_list_file
 from thinwire.transport.topics import escape
 
-MAX_FILE_BYTES = 64 << 20
 _HEADERS = {"site", "sites", "site_id", "site id", "site name", "name"}
 
 
@@ -15,15 +15,7 @@ def read_sites(path: Path, column: str | None = None) -> list[str]:
 
     `column` is one more name that the header may have.
     """
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise UserError(f"{path}: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path}: expected text in UTF-8. Save it as that.") from error
-    if len(text) > MAX_FILE_BYTES:
-        raise UserError(f"{path}: expected a list of at most 64 MB.")
+    text = read_list_file(path)
     headers = _HEADERS | {(column or "site").casefold()}
     sites: list[str] = []
     for number, line in enumerate(text.split("\n"), 1):

@@ -7,9 +7,8 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from thinwire.operators.errors import UserError, suggest
+from thinwire.runtime.list_file import read_list_file
 from thinwire.transport.topics import escape
-
-MAX_FILE_BYTES = 64 << 20
 
 _COLUMNS = (("eui", "deveui", "deviceeui"), ("site", "siteid", "sitename"), ("node", "nodename"))
 """What a header may call each, without its case, spaces and punctuation."""
@@ -51,15 +50,7 @@ def read_euis(path: Path, nodes: Collection[str]) -> dict[str, tuple[str, str]]:
 
 def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
     """Yield the line and the three cells of each row below the header."""
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise UserError(f"{path}: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path}: expected text in UTF-8. Save it as that.") from error
-    if len(text) > MAX_FILE_BYTES:
-        raise UserError(f"{path}: expected a list of at most 64 MB.")
+    text = read_list_file(path)
     for separator in ",;\t|":
         reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
         places = None
