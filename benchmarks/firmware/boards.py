@@ -28,27 +28,30 @@ _SEMIHOSTED = "-display none -serial none -monitor none -semihosting"
 class Target(NamedTuple):
     compiler: str
     emulator: str = ""
-    packages: str = "gcc"
+    packages: str = "gcc libc6-dev"
+    libc: str = "libm.so"
+    """A file of the C library, which is a package apart from the compiler's."""
     flash_start: int = 0
     ram_start: int = 0x2000_0000
 
 
-_ARM_PACKAGES = "gcc-arm-none-eabi libnewlib-arm-none-eabi qemu-system-arm"
+_ARM_NEEDS = "gcc-arm-none-eabi libnewlib-arm-none-eabi qemu-system-arm", "libc_nano.a"
 TARGETS = {
     "host": Target("gcc -std=c99 -fsanitize=address,undefined -fno-sanitize-recover=all"),
     "m0": Target(
-        f"{_ARM} -std=c99 -mcpu=cortex-m0", f"qemu-system-arm -M microbit {_NRF51}", _ARM_PACKAGES
+        f"{_ARM} -std=c99 -mcpu=cortex-m0", f"qemu-system-arm -M microbit {_NRF51}", *_ARM_NEEDS
     ),
     # In its own dialect, GCC fuses a multiplication and an addition unless the source forbids it.
     "m4": Target(
         f"{_ARM} -std=gnu99 -mcpu=cortex-m4 -mfloat-abi=hard -mfpu=fpv4-sp-d16",
         "qemu-system-arm -M mps2-an386",
-        _ARM_PACKAGES,
+        *_ARM_NEEDS,
     ),
     "rv32": Target(
         f"{_RISCV} -std=c99 -march=rv32imac -mabi=ilp32",
         "qemu-system-riscv32 -M virt -bios none",
         "gcc-riscv64-unknown-elf picolibc-riscv64-unknown-elf qemu-system-misc",
+        "picolibc.specs",
         0x8000_0000,
         0x8040_0000,
     ),
@@ -84,9 +87,11 @@ class Firmware(NamedTuple):
         return int(text) + int(data)
 
 
-def require(packages: str, *programs: str) -> None:
-    if not all(map(shutil.which, programs)):
-        raise NotInstalled(f"This needs {' and '.join(programs)}: apt install {packages}")
+def require(packages: str, *needs: str | Path) -> None:
+    """Each need is the name of a program, or the path of a file."""
+    for need in needs:
+        if not (need.exists() if isinstance(need, Path) else shutil.which(need)):
+            raise NotInstalled(f"This needs {need}: apt install {packages}")
 
 
 def run(command: Sequence[object], folder: Path | None = None) -> str:
@@ -99,7 +104,9 @@ def run(command: Sequence[object], folder: Path | None = None) -> str:
 def build(library: Path, target_name: str) -> Firmware:
     """Compile an exported folder, in a folder beside it."""
     target = TARGETS[target_name]
-    require(target.packages, *target.compiler.split()[:1], *target.emulator.split()[:1])
+    compiler = target.compiler.split()[0]
+    require(target.packages, compiler, *target.emulator.split()[:1])
+    require(target.packages, Path(run([compiler, f"-print-file-name={target.libc}"]).strip()))
     folder = library.with_name(f"{library.name}-{target_name}")
     folder.mkdir(exist_ok=True)
     sources = sorted(library.glob("src/*.c"))

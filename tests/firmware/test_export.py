@@ -15,6 +15,7 @@ from tests.factoring.neural.tiny import quick_compilation  # noqa: F401
 from tests.firmware.twins import or_skip, with_part
 from thinwire import UserError, export, split, train
 from thinwire.cli.main import main
+from thinwire.infra.servers.server import NotInstalled
 from thinwire.operators.features.channels import Channel
 from thinwire.operators.features.spec import Feature
 from thinwire.recordings.simulator import simulated_pipeline
@@ -54,7 +55,8 @@ def test_only_what_the_bundle_uses_is_written_and_it_needs_no_other_library(tmp_
 
 @pytest.mark.parametrize("lorawan", [False, True])
 def test_the_arduino_example_builds_for_an_uno(lorawan, tmp_path):
-    or_skip(boards.require, "arduino-builder arduino-core-avr", "arduino-builder", "avr-gcc")
+    core = Path("/usr/share/arduino/hardware/arduino/avr")
+    or_skip(boards.require, "arduino-builder arduino-core-avr", "arduino-builder", "avr-gcc", core)
     export(bundle(), "a", library := tmp_path / "libraries/thinwire", tables=False, lorawan=lorawan)
     (tmp_path / "build").mkdir()
     command = (
@@ -68,7 +70,7 @@ def test_the_arduino_example_builds_for_an_uno(lorawan, tmp_path):
 
 
 def test_cmake_builds_it_and_names_that_are_code_stay_text(tmp_path):
-    or_skip(boards.require, "cmake gcc", "cmake", "gcc")
+    or_skip(boards.require, "cmake make gcc libc6-dev", "cmake", "make", "gcc")
     part = bundle().parts["a"]
     extra = [Channel(name, tuple(HOSTILE), hold_ticks=1) for name in HOSTILE]
     features = tuple(
@@ -92,6 +94,15 @@ def test_cmake_builds_it_and_names_that_are_code_stay_text(tmp_path):
     boards.run(["cmake", "-B", "build", "-DCMAKE_C_FLAGS=-Wall -Werror -trigraphs"], tmp_path)
     boards.run(["cmake", "--build", "build"], tmp_path)
     assert boards.run([tmp_path / "build/app"]) == "-1 10 9 simulated/home/a/r"
+
+
+@pytest.mark.parametrize(
+    "lacks", [{"compiler": "no-gcc"}, {"emulator": "no-qemu"}, {"libc": "no.a"}]
+)
+def test_a_tool_that_is_missing_is_named_with_its_packages(lacks, tmp_path, monkeypatch):
+    monkeypatch.setitem(boards.TARGETS, "m0", boards.TARGETS["m0"]._replace(**lacks))
+    with pytest.raises(NotInstalled, match=r"apt install gcc-arm-none-eabi libnewlib"):
+        boards.build(tmp_path, "m0")
 
 
 def test_a_node_that_answers_is_refused(tmp_path):

@@ -163,10 +163,8 @@ class LorawanLink:
                 self._answer(device)
 
     def _answer(self, device: _Device) -> None:
-        network, is_urgent = self.endpoint, device.ledger.is_urgent
-        if self.connected and network.budget.spend(
-            device.eui, network.clock(), is_urgent=is_urgent
-        ):
+        network, now_s, is_urgent = self.endpoint, self.endpoint.clock(), device.ledger.is_urgent
+        if self.connected and network.budget.spend(device.eui, now_s, is_urgent=is_urgent):
             receipt = device.ledger.receipt()
             downlink = network.server.write_downlink(device.uplink_topic, device.eui, receipt)
             network.counters.counts["downlinks"] += self._mqtt.publish(*downlink)
