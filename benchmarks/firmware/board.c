@@ -157,7 +157,7 @@ int main(void) {
   input = open_file("/dev/stdin", 0);
   output = open_file("/dev/stdout", 1);
   for (;;) {
-    uint32_t head[4] = {0, 0, 0, 0};
+    static uint32_t head[4]; /* To clear it would call memset, which counts as the library's. */
     take(input, head, sizeof head);
     take(input, (uint8_t *)payload + MOST_BYTES - head[3], head[3]);
     head[2] = (uint32_t)obey(head[0], head[1], head[2], &head[3]);

@@ -6,7 +6,7 @@
 $data
 
 /* The range coder. A decoder reads zeros past the end, so none is written there. */
-static void append(tw_coder *coder, uint8_t byte) {
+void tw_append(tw_coder *coder, uint8_t byte) {
   if (!byte) {
     coder->zeros++;
     return;
@@ -16,38 +16,23 @@ static void append(tw_coder *coder, uint8_t byte) {
 }
 
 /* Adds one to the bytes so far. */
-static void carry(tw_coder *coder) {
+void tw_carry(tw_coder *coder) {
   tw_writer *out = coder->out;
   if (coder->zeros) {
     coder->zeros--;
-    append(coder, 1);
+    tw_append(coder, 1);
   } else if (out->size <= out->room) {
     while (!++out->bytes[out->size - 1]) out->size--, coder->zeros++;
   }
 }
 
-TW_INLINE void narrow(tw_coder *coder, uint32_t unit, uint32_t bottom, uint32_t size) {
-  uint32_t rise = unit * bottom, low = coder->low + rise, span = unit * size;
-  if (low < rise) carry(coder);
-  for (; !(span >> 24) && span; low <<= 8, span <<= 8) append(coder, (uint8_t)(low >> 24));
-  coder->low = low;
-  coder->span = span;
-}
-
-#if USES_CODING_MODEL
-/* Puts a token that takes `size` of 65,536 slots, from `bottom` on. */
-void tw_put_slots(tw_coder *coder, uint32_t bottom, uint32_t size) {
-  narrow(coder, ((coder->span - 65536) >> 16) + 1, bottom, size);
-}
-
-#endif
 /* Puts one of some choices that are all as likely. No choices stands for 2^32. */
 void tw_put_uniform(tw_coder *coder, uint32_t value, uint32_t choices) {
   while (choices != 1) {
     int bits = 0;
     while ((choices - 1) >> bits >= 4096) bits++;
     uint32_t digit = value >> bits, digits = ((choices - 1) >> bits) + 1;
-    narrow(coder, (coder->span - digits) / digits + 1, digit, 1);
+    tw_narrow(coder, (coder->span - digits) / digits + 1, digit, 1);
     value -= digit << bits;
     choices -= digit << bits;
     if ((choices - 1) >> bits) choices = (uint32_t)1 << bits;
@@ -65,8 +50,8 @@ void tw_put_body(tw_reader *ticks, bool is_mixed, tw_writer *out) {
     }
   }
   /* End on the roundest number in the interval. */
-  if (coder.low + (coder.span - 1) < coder.low) carry(&coder);
-  else append(&coder, (uint8_t)((coder.low + 0xFFFFFF) >> 24));
+  if (coder.low + (coder.span - 1) < coder.low) tw_carry(&coder);
+  else tw_append(&coder, (uint8_t)((coder.low + 0xFFFFFF) >> 24));
 }
 #else
 void tw_put_body(tw_reader *ticks, bool is_mixed, tw_writer *out) {

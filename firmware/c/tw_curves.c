@@ -41,8 +41,7 @@ TW_INLINE int32_t shifted_down(int32_t value, int bits) {
 
 TW_INLINE uint32_t size_of(int32_t value) { return (uint32_t)(value < 0 ? -value : value); }
 
-TW_APART static void expect(TW_ROM model *own, const memory *past, uint32_t activity,
-                            expectation *next) {
+TW_INLINE void expect(TW_ROM model *own, const memory *past, uint32_t activity, expectation *next) {
   TW_ROM int16_t *mark = own->marks + (next->last = past->last / 2u);
   next->stay = own->stay[past->last % 2];
   uint32_t spread = own->by_activity * activity + own->by_error * (uint32_t)past->error;
@@ -55,8 +54,7 @@ TW_APART static void expect(TW_ROM model *own, const memory *past, uint32_t acti
 }
 
 /* Returns how many slots all the positions before this one take. */
-TW_APART static uint32_t slots_below(TW_ROM model *own, const expectation *next,
-                                     uint32_t position) {
+TW_INLINE uint32_t slots_below(TW_ROM model *own, const expectation *next, uint32_t position) {
   if (position == own->positions) return SLOTS;
   uint32_t slots = position + own->zero + (position > next->last ? next->stay : 0);
   if (position < 2) return position ? slots : 0;
@@ -94,21 +92,26 @@ TW_INLINE uint32_t put_position(tw_coder *coder, TW_ROM model *own, memory *past
   return activity;
 }
 
+/* All of a tick is one function, since on a small core a call costs as much as a step here. */
+TW_APART static uint32_t put_tick(tw_coder *coder, const tw_code *code, memory *past,
+                                  uint32_t activity, bool opens) {
+  for (TW_ROM model *own = models; own != models + TW_WIDTH; own++, past++, code++) {
+#if USES_SHIFTS
+    uint32_t shift = shifts[own - models], floor = (uint32_t)*code >> shift << shift;
+    uint32_t choices = tw_alphabets[own - models] - floor;
+    activity = put_position(coder, own, past, activity, opens, floor >> shift);
+    tw_put_uniform(coder, *code - floor, (choices - 1) >> shift ? (uint32_t)1 << shift : choices);
+#else
+    activity = put_position(coder, own, past, activity, opens, *code);
+#endif
+  }
+  return activity;
+}
+
 void tw_put_ticks(tw_coder *coder, tw_reader *ticks) {
   memory memories[TW_WIDTH];
   uint32_t activity = USUAL_ACTIVITY;
   for (bool opens = true; tw_next_tick(ticks); opens = false) {
-    const tw_code *code = ticks->slot.codes;
-    memory *past = memories;
-    for (TW_ROM model *own = models; own != models + TW_WIDTH; own++, past++, code++) {
-#if USES_SHIFTS
-      uint32_t shift = shifts[own - models], floor = (uint32_t)*code >> shift << shift;
-      uint32_t choices = tw_alphabets[own - models] - floor;
-      activity = put_position(coder, own, past, activity, opens, floor >> shift);
-      tw_put_uniform(coder, *code - floor, (choices - 1) >> shift ? (uint32_t)1 << shift : choices);
-#else
-      activity = put_position(coder, own, past, activity, opens, *code);
-#endif
-    }
+    activity = put_tick(coder, ticks->slot.codes, memories, activity, opens);
   }
 }

@@ -18,19 +18,25 @@ uint32_t tw_crc32(const uint8_t *bytes, size_t size, uint32_t seed) {
 
 #define ROTATED(word, bits) ((word) >> (bits) | (word) << (32 - (bits)))
 
+/* Replaces sixteen words of the schedule with the next sixteen. */
+TW_APART static void extend(uint32_t *words) {
+  for (unsigned at = 0; at < 16; at++) {
+    uint32_t early = words[(at + 1) % 16], late = words[(at + 14) % 16];
+    words[at] += words[(at + 9) % 16] + (ROTATED(early ^ ROTATED(early, 11), 7) ^ early >> 3) +
+                 (ROTATED(late ^ ROTATED(late, 2), 17) ^ late >> 10);
+  }
+}
+
+/* Rotations are nested, which takes fewer registers than the standard's three side by side. */
 TW_APART static void compress(uint32_t *hash, uint32_t *words) {
   uint32_t a = hash[0], b = hash[1], c = hash[2], d = hash[3];
   uint32_t e = hash[4], f = hash[5], g = hash[6], h = hash[7];
   for (unsigned turn = 0; turn < 64; turn++) {
-    if (turn >= 16) {
-      uint32_t early = words[(turn + 1) % 16], late = words[(turn + 14) % 16];
-      words[turn % 16] += words[(turn + 9) % 16] +
-                          (ROTATED(early, 7) ^ ROTATED(early, 18) ^ early >> 3) +
-                          (ROTATED(late, 17) ^ ROTATED(late, 19) ^ late >> 10);
-    }
-    uint32_t first = h + (ROTATED(e, 6) ^ ROTATED(e, 11) ^ ROTATED(e, 25)) + (g ^ (e & (f ^ g))) +
-                     cube_roots[turn] + words[turn % 16];
-    uint32_t second = (ROTATED(a, 2) ^ ROTATED(a, 13) ^ ROTATED(a, 22)) + ((a & b) | (c & (a | b)));
+    if (turn && turn % 16 == 0) extend(words);
+    uint32_t first = ROTATED(e, 14) ^ e, second = ROTATED(a, 9) ^ a;
+    first = ROTATED(first, 5) ^ e, second = ROTATED(second, 11) ^ a;
+    first = h + ROTATED(first, 6) + (g ^ (e & (f ^ g))) + cube_roots[turn] + words[turn % 16];
+    second = ROTATED(second, 2) + ((a & b) | (c & (a | b)));
     h = g, g = f, f = e, e = d + first, d = c, c = b, b = a, a = first + second;
   }
   hash[0] += a, hash[1] += b, hash[2] += c, hash[3] += d;

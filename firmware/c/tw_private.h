@@ -198,12 +198,27 @@ typedef struct {
   uint32_t zeros; /* Bytes of zero that are due, and are written only if another byte follows. */
 } tw_coder;
 
-void tw_put_slots(tw_coder *coder, uint32_t bottom, uint32_t size);
+void tw_append(tw_coder *coder, uint8_t byte);
+void tw_carry(tw_coder *coder);
 void tw_put_uniform(tw_coder *coder, uint32_t value, uint32_t choices);
 extern TW_ROM tw_alphabet tw_alphabets[TW_WIDTH]; /* Here too, 2^32 is 0. */
 
+/* Keeps `size` units of the interval, from `bottom` on. */
+TW_INLINE void tw_narrow(tw_coder *coder, uint32_t unit, uint32_t bottom, uint32_t size) {
+  uint32_t rise = unit * bottom, low = coder->low + rise, span = unit * size;
+  if (low < rise) tw_carry(coder);
+  for (; !(span >> 24) && span; low <<= 8, span <<= 8) tw_append(coder, (uint8_t)(low >> 24));
+  coder->low = low;
+  coder->span = span;
+}
+
 #endif
 #if USES_CODING_MODEL
+/* Puts a token that takes `size` of 65,536 slots, from `bottom` on. */
+TW_INLINE void tw_put_slots(tw_coder *coder, uint32_t bottom, uint32_t size) {
+  tw_narrow(coder, ((coder->span - 65536) >> 16) + 1, bottom, size);
+}
+
 /* tw_tables.c or tw_curves.c */
 void tw_put_ticks(tw_coder *coder, tw_reader *ticks);
 
