@@ -141,6 +141,8 @@ static bool find_oldest(tw_device *device, int64_t *tick) {
   if (tw_is_before(link->again, first)) link->again = first;
   if (!find_tick(device, &first, device->outbox.ready, &slot)) return false;
   *tick = tw_tick_of(&slot);
+  /* If no tick outlasted the reset, none shows whether the clock has gone back since. */
+  if (!link->latest_oldest && !tw_is_before(first, 0)) link->turn = (uint8_t)*tick;
   if (*tick < link->latest_oldest) {
     link->turn++;
     link->told = 0;

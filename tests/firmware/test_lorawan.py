@@ -138,11 +138,16 @@ def test_a_backlog_outlasts_a_reset_and_a_month_out_of_range(radio):
         assert_all_arrives(device, bundle, readings)
 
 
-def test_ticks_that_come_round_again_are_not_confirmed_by_old_receipts(radio):
+@pytest.mark.parametrize("outbox", ["runs on", "is empty after a reset", "is lost in a reset"])
+def test_ticks_that_come_round_again_are_not_confirmed_by_old_receipts(outbox, radio):
     with radio() as (device, bundle):
         play(device, readings := readings_of(bundle, rows=400))
         assert device.drain()
         device.server.loss, sent = 1.0, len(device.frames)
+        if outbox != "runs on":
+            device.board.reset()
+            board = device.board
+            board.begin_in_memory() if "lost" in outbox else board.begin_in_flash(pages=128)
         device.board.set_time(twins.START_MS + 100 * STEP_MS)
         for row in range(60):
             device.board.read(readings.values[:, row])
