@@ -70,6 +70,11 @@ def _describe(summary: dict[str, Any]) -> list[str]:
     kinds = {"targets": "with a target", "teacher": "labelled by the teacher"}
     kinds["healthy"] = "taken as healthy"
     lines = [f"Rows: {', '.join(f'{count:,} {kinds[kind]}' for kind, count in rows.items())}."]
+    if "alarms" in summary:
+        lines.append(
+            f"The current detector alarms on {summary['alarms']:.1%} of the new rows. If those are "
+            "a fault, a refreshed one would take it for normal."
+        )
     if left_out := [
         f"{n:,} {why.replace('_', ' ')}" for why, n in summary["left_out"].items() if n
     ]:

@@ -7,6 +7,7 @@ Besides the keys that `train` gives it, a refreshed bundle's report has `refresh
     checks       each a `Check`
     rows         how many were labelled by `targets` and by the `teacher`, or taken as `healthy`
     left_out     rows by cause
+    alarms       for a detector, the share of the new rows on which the current one alarms
     teacher      its `id`, its `file` and whether it was `retrained`; or None
     sites        those that the checks speak for, or None for all
 """

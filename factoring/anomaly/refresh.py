@@ -42,5 +42,6 @@ def refresh_detector(
         checks.append(
             Check(name, "simulated faults", int(rows.sum()), before, after, allowed, passed)
         )
-    counts = {"rows": {"healthy": len(task.everything)}, "left_out": task.left_out}
+    counts: dict[str, Any] = {"rows": {"healthy": len(task.everything)}, "left_out": task.left_out}
+    counts["alarms"] = float(predictions(current, tables[0]).mean())
     return finished(task, chosen, "anomaly", refit=True), checks, counts

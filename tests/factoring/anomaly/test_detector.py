@@ -127,7 +127,7 @@ def test_refresh_learns_a_new_normal():
         return frame.with_columns(pl.col("b_flow") + 1)
 
     done = refresh(detector(), repaired(rows(2000, seed=2)))
-    assert alarms(detector(), repaired(rows())).mean() > 0.9
+    assert done.summary["alarms"] > 0.9
     assert alarms(done.bundle, repaired(rows())).mean() < 0.05
     assert alarms(done.bundle, changed(repaired(rows()), *FAULTS["step"]))[SETTLED].all()
 
