@@ -29,8 +29,8 @@ from thinwire.recordings.recording import RecordingsLike
 SMOOTHING_TICKS = 10
 LEAST_ROWS = 100
 
-_LEAST_FILL = 0.7
-"""A window with less of its usual values is missing, since its mean would be noisier than any."""
+_LEAST_FILL = 0.9
+"""A window with less of its usual values is missing. Its mean would be out of step with others."""
 _SHARED_KEYS = ("metric", "test", "validation", "silent", "holdout", "refitted", "left_out")
 
 
@@ -157,7 +157,7 @@ def _smoothed(table: FeatureTable) -> FeatureTable:
         if feature == Feature(name, name) and name not in table.categories:
             usual = _usual_count(table, name)
             window = replace(feature, length_ticks=SMOOTHING_TICKS)
-            window = replace(window, min_count=max(round(_LEAST_FILL * usual), 1))
+            window = replace(window, min_count=max(int(_LEAST_FILL * usual), 1))
             kinds = ["mean", "std"] if window.min_count > 2 else ["mean"]
             made = [replace(window, name=f"{name}_{kind}", kind=kind) for kind in kinds]
         for own in made:

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from thinwire.bundle.bundle import Bundle
+from thinwire.factoring.anomaly.simulated_faults import with_drifts
 from thinwire.factoring.measure import frame_sample, measure_bytes
 from thinwire.factoring.sent_frames import framed_runs
 from thinwire.factoring.sent_partials import Sent
@@ -102,6 +103,9 @@ def with_triggers(
                 )
         sample = frame_sample(table)
         seen, held = training or table, _held_out(sample, validation)
+        if bundle.cloud.output.detects:
+            # Healthy rows cannot show how late an alarm would come.
+            sample = with_drifts(sample, seen)
         shares = _MIXED_SHARES if any(it.classes for it in outputs) else (0.0,)
         found = (_Search(bundle, sample, seen, held, it).run(tolerances) for it in shares)
         _, triggers, facts = min(found, key=lambda it: it.messages)

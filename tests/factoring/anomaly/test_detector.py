@@ -57,7 +57,7 @@ def test_lost_channels_neither_raise_an_alarm_nor_hide_a_fault_elsewhere(lost):
     for channel in lost:
         frame = changed(frame, channel, lambda it: np.nan, np.arange(600) // 25 % 2 > 0)
     found = alarms(detector(), frame)
-    assert found[: FAULT.start].mean() < 0.05
+    assert found[: FAULT.start].sum() <= alarms(detector(), rows())[: FAULT.start].sum()
     assert found[SETTLED].mean() > 0.95
 
 
@@ -112,7 +112,9 @@ def test_a_tolerance_saves_messages_and_still_shows_a_broken_relation_live():
     every_change = detector(send="on_change", max_delay="1s")
     done = replay(bundle, frame := changed(rows(), "b_flow", lambda it: it + 0.6))
     assert np.array_equal(done.predictions["prediction"], alarms(every_change, frame))
-    assert done.summary["frames"] < replay(every_change, frame).summary["frames"]
+    assert done.summary["frames"] < 0.85 * replay(every_change, frame).summary["frames"]
+    assert done.summary["live_recall"]["True"] > 0.9
+    assert done.summary["live_error"] < 0.03
 
 
 def test_tune_widens_the_intervals_and_drops_nothing():
