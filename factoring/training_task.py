@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from itertools import chain
 from numbers import Real
 from typing import Any, TypeAlias
 
@@ -167,6 +168,29 @@ def prepare_task(
             "record each class for longer and at more sites."
         )
     return task
+
+
+def weights_by_target(
+    table: FeatureTable, predict: Mapping[str, str | None], weights: ClassWeights
+) -> dict[str, ClassWeights]:
+    """Give each of several targets the weights of the classes that it has, and a number none."""
+    classes: dict[str, list[Label]] = {}
+    for target, goal in predict.items():
+        own = replace(table.aimed_at(target), values={})
+        assert own.target is not None
+        own = own.take(np.isfinite(own.target))
+        classes[target] = _labels(own)[0] if _has_classes(own, goal) else []
+    if not (every := tuple(dict.fromkeys(chain(*classes.values())))):
+        raise UserError("--class-weights: every target is a number. Leave the option out.")
+    checked = _checked_weights(weights, every)
+
+    def share(labels: list[Label]) -> ClassWeights:
+        if not isinstance(checked, Mapping):
+            return checked if labels else None
+        known = set(map(plain_label, labels))
+        return {label: it for label, it in checked.items() if plain_label(label) in known} or None
+
+    return {target: share(labels) for target, labels in classes.items()}
 
 
 def _checked_weights(weights: ClassWeights, classes: tuple[Label, ...] | None) -> ClassWeights:

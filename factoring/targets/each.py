@@ -14,7 +14,7 @@ from thinwire.factoring.table import FeatureTable, feature_table
 from thinwire.factoring.targets.union import unite
 from thinwire.factoring.tolerance.calibration import calibrated
 from thinwire.factoring.tolerance.savings import advised
-from thinwire.factoring.training_task import no_target_column
+from thinwire.factoring.training_task import no_target_column, weights_by_target
 from thinwire.operators.errors import UserError, suggest
 from thinwire.recordings.recording import RecordingsLike
 
@@ -39,6 +39,8 @@ class Each:
         """Call `make`, which is `train` or `tune`, for each target and unite the bundles."""
         targets, members = self._pipeline.recording.targets, {}
         own = {key: for_each(targets, flag(key), options[key]) for key in _OWN if key in options}
+        if (weights := options["class_weights"]) is not None:
+            own["class_weights"] = weights_by_target(self._table, own["predict"], weights)
         if options.get("teacher") is not None:
             own["teacher"] = teachers(targets, options["teacher"])
             kept = options.get("save_teacher")

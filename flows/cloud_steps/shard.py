@@ -30,7 +30,7 @@ from thinwire.runtime.join_store import DiskJoinStore
 from thinwire.runtime.lifecycle import read_clocks
 from thinwire.runtime.retention import revising_s
 from thinwire.runtime.store import Store
-from thinwire.transport.kafka.records import DeadLetter, SiteNote
+from thinwire.transport.kafka.records import DeadLetter, SiteError, SiteNote
 
 VERSION = 1
 UNDO_KEPT = 8
@@ -51,7 +51,7 @@ class Shard(StatefulBatchLogic[ShardBatch, Ready | DeadLetter, dict[str, Any]]):
         counters: Counters,
         *,
         tell: Callable[[SiteNote], None] = lambda note: None,
-        live_error: Callable[[str], float | None] = lambda site: None,
+        live_error: Callable[[str], SiteError] = lambda site: None,
         clocks: Callable[[], Now] = read_clocks,
     ) -> None:
         self._tell, self._live_error, self._clocks = tell, live_error, clocks

@@ -127,6 +127,19 @@ def test_mistakes_are_named(keys, complaint):
         train(keys, ROWS, model="linear")
 
 
+def test_class_weights_go_to_the_targets_that_have_the_classes():
+    rows, state = ROWS.with_columns(high=(pl.col("load") > 13).cast(int)), ROWS["state"][0]
+
+    def used(weights, targets=("state", "load", "high")):
+        bundle = train(pipeline(list(targets)), rows, model="linear", class_weights=weights)
+        return [it["training"]["class_weights"] for it in bundle.cloud.report["targets"].values()]
+
+    assert used("balanced", TARGETS) == ["balanced", None]
+    assert used({state: 3, "1": 2}) == [{state: 3}, None, {"1": 2}]
+    with pytest.raises(UserError, match='there is no class "7"'):
+        used({"7": 2})
+
+
 def test_a_list_of_one_target_keeps_the_plain_names():
     listed, plain = (train(pipeline(it), ROWS, model="linear") for it in (["load"], "load"))
     assert listed.id == plain.id
