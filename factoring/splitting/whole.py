@@ -14,7 +14,7 @@ from thinwire.factoring.splitting.resolution import cheapest_grid, encoder_of, t
 from thinwire.operators.blocks import Floats, Ints
 from thinwire.operators.errors import UserError
 from thinwire.operators.models.grid import FloatEncoder, GridEncoder
-from thinwire.operators.models.output import Output
+from thinwire.operators.models.output import Output, Scores
 from thinwire.operators.models.whole import Lookup, Preparation, WholeGraph, WholeHead
 
 MOST_ROWS = 5000
@@ -169,7 +169,7 @@ class WholeModel:
         return Preparation(places[front.sources], slopes, intercepts, columns[:, 2], tuple(lookups))
 
 
-def _scale(output: Output, scores: Floats) -> Floats:
+def _scale(output: Output, scores: Scores) -> Floats:
     """Return the (2, outputs, 1) middle and spread of one target's scores.
 
     They come from the quartiles of the distinct values, which neither a few wild scores nor many
