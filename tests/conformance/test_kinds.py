@@ -163,6 +163,13 @@ def saved(model, path):
     return path
 
 
+def magnified_bit(model):
+    """How far the steepest calibration moves for the last bit of XGBoost's float32."""
+    curves = [it for fold in model.calibrated_classifiers_ for it in fold.calibrators]
+    steepest = max((np.diff(it.y_thresholds_) / np.diff(it.X_thresholds_)).max() for it in curves)
+    return steepest * 2.0**-24
+
+
 @pytest.mark.parametrize("name", EXACT | WHOLE)
 def test_a_saved_model_predicts_new_rows_as_its_source_does(name, tmp_path):
     kind = (EXACT | WHOLE)[name]
@@ -176,8 +183,8 @@ def test_a_saved_model_predicts_new_rows_as_its_source_does(name, tmp_path):
     chances = outcome(bundle, new).probabilities
     assert (chances is not None) == hasattr(model, "predict_proba")
     if chances is not None:
-        # A steep calibration magnifies the last bit of XGBoost's float32.
-        same(chances.T, model.predict_proba(new), 3e-5 if name == "isotonic XGBoost" else 1e-5)
+        tolerance = magnified_bit(model) if name == "isotonic XGBoost" else 1e-5
+        same(chances.T, model.predict_proba(new), tolerance)
 
 
 def test_the_summary_says_how_far_a_steep_calibration_moves_a_probability():
