@@ -33,7 +33,8 @@ Every command that makes a bundle adds:
 `split` adds:
 
     checked      against the source library: `rows` of the data, `crafted_rows`, `thresholds` in
-                 the model, `thresholds_checked` and the `largest_difference` of a raw score
+                 the model, `thresholds_checked`, the `largest_difference` of a raw score and the
+                 `largest_probability_difference`
     threshold    for a detector, the score above which it finds an outlier
     whole        for a model that runs whole: `borderline_rows`, on which rounding tipped it, and
                  from the command line `teaching`, the command that trains a network to imitate it

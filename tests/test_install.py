@@ -26,7 +26,7 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
 # The deployment files are used from a checkout.
-NOT_SHIPPED = ["*Dockerfile", "infra/*.yaml", "infra/*.txt", "infra/systemd/*"]
+NOT_SHIPPED = ["*Dockerfile", "infra/*.yaml", "infra/*.txt", "infra/*/*.yml", "infra/systemd/*"]
 AT_THE_TOP = ["__init__.py", "py.typed"]
 
 
