@@ -3,6 +3,7 @@
 import re
 import tomllib
 from collections.abc import Collection, Mapping
+from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -65,9 +66,11 @@ class Keys:
             if path.stat().st_size > MAX_FILE_BYTES:
                 raise UserError(f"{path}: expected a TOML file of at most 16 MB.")
             return cls(tomllib.loads(path.read_text(encoding="utf-8-sig")), str(path))
+        except UserError:
+            raise
         except OSError as error:
             raise UserError(f"{path}: {error.strerror}.") from error
-        except (tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as error:
+        except (ValueError, RecursionError) as error:
             raise UserError(f"{path}: expected TOML in UTF-8: {error}.") from error
 
     def error(self, key: str, problem: str) -> UserError:
@@ -90,7 +93,7 @@ class Keys:
         """Return a value of one kind, or None if the key is not there."""
         value = self.values.get(key)
         if kind is float and type(value) is int:
-            value = float(value)
+            value = float(Decimal(value))  # Too large a one becomes infinite.
         if value is not None and type(value) is not kind:
             raise self.error(key, f"expected {_KINDS[kind]}, got {value!r}.")
         return value

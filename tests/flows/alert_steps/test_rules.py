@@ -109,6 +109,13 @@ def test_a_mistake_is_refused_with_its_remedy(bundles, model, rule, message):
         load_rules({"alerts": {"it": rule}}, bundles[model])
 
 
+@pytest.mark.parametrize(("digits", "message"), [(400, "a finite number"), (5000, "expected TOML")])
+def test_a_limit_of_too_many_digits_is_refused(bundles, tmp_path, digits, message):
+    (path := tmp_path / "rules.toml").write_text(f"alerts.it.above = {'9' * digits}")
+    with pytest.raises(UserError, match=message):
+        load_rules(path, bundles["load"])
+
+
 def test_the_command_lists_onsets_and_writes_episodes(bundles, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     bundles["mood"].save("bundle")
