@@ -53,4 +53,7 @@ def _marks(rules: Rules, predictions: Predictions) -> NDArray[np.uint8]:
     for row, rule in zip(marks, rules.own, strict=True):
         if rule.column in columns:
             row[:] = rule.test.marks(*columns[rule.column])
+        if predictions.unseen is not None:
+            needed = [rule.lacks((), (it,)) for it in predictions.bundle.channels]
+            row[predictions.unseen[needed].any(axis=0)] = UNKNOWN
     return marks

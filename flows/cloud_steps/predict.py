@@ -11,13 +11,15 @@ import polars as pl
 from thinwire.bundle.bundle import Bundle
 from thinwire.flows.cloud_steps.catalogue import Catalogue, Checked, ModelVersion
 from thinwire.flows.cloud_steps.join import Ready
-from thinwire.operators.blocks import Bools, Evidence, Ints
+from thinwire.operators.blocks import Bools, Evidence, Ints, Partials
 from thinwire.operators.frames.extension import LACKING
 from thinwire.operators.frames.format import MISFIT
 from thinwire.operators.join.join import Joined, silent_run, stack, ticks_of
 from thinwire.operators.join.lacking import name_lacking, stack_lacking
 from thinwire.operators.join.revisions import account, revision
+from thinwire.operators.models.distance import DistanceHead
 from thinwire.operators.models.interfaces import MADE_AT, Outcome, Place
+from thinwire.operators.models.intervals import MISSING_CODE
 from thinwire.transport.kafka.records import DeadLetter
 
 ROWS_A_TABLE = 16_384
@@ -38,6 +40,9 @@ class Predictions:
     outcome: Outcome
     lacking: Bools | None = None
     """(the bundle's channels, rows). None if no row lacked any."""
+    unseen: Bools | None = None
+    """Likewise, the channels that a detector left out. After a gap they lack nothing, but their
+    windows are still too empty to give a feature."""
 
     def __len__(self) -> int:
         return len(self.times_ns)
@@ -88,8 +93,9 @@ def _predict(bundle: Bundle, generation: int, joined: list[Joined]) -> Predictio
     sites, lengths = [it.site for it in joined], np.array([it.stop - it.start for it in joined])
     outcome = bundle.conclude(stacked, ticks)
     times_ns, lacking = _times(bundle, ticks), stack_lacking(joined, bundle.channel_counts)
+    unseen = _unseen(bundle, stacked)
     return Predictions(
-        bundle, sites, evidence, np.array(ranks), lengths, times_ns, outcome, lacking
+        bundle, sites, evidence, np.array(ranks), lengths, times_ns, outcome, lacking, unseen
     )
 
 
@@ -120,12 +126,26 @@ def _predict_sets(
     lacking = _lay_out(lacks, len(bundle.channels), lengths) if lacks else None
     for lot in _lots(lengths.tolist(), block_rows):
         rows = slice(first, first := first + int(lengths[lot].sum()))
-        outcome = bundle.conclude(np.concatenate([it[:, rows] for it in decoded]), ticks[rows])
-        times_ns = _times(bundle, ticks[rows])
-        own = None if lacking is None else lacking[:, rows]
+        stacked = np.concatenate([it[:, rows] for it in decoded])
+        outcome, times_ns = bundle.conclude(stacked, ticks[rows]), _times(bundle, ticks[rows])
+        absent = None if lacking is None else lacking[:, rows], _unseen(bundle, stacked)
         yield Predictions(
-            bundle, sites[lot], evidence[lot], ranks[lot], lengths[lot], times_ns, outcome, own
+            bundle, sites[lot], evidence[lot], ranks[lot], lengths[lot], times_ns, outcome, *absent
         )
+
+
+def _unseen(bundle: Bundle, stacked: Partials) -> Bools | None:
+    """Mark the channels of which a detector got no feature. Its codes are one to a feature."""
+    if bundle.answering or not isinstance(bundle.cloud.head, DistanceHead):
+        return None
+    if (known := stacked != MISSING_CODE).all():
+        return None
+    places = {channel: place for place, channel in enumerate(bundle.channels)}
+    features = (it for device in bundle.devices for it in bundle.parts[device].features)
+    seen = np.zeros((len(places), stacked.shape[1]), bool)
+    for feature, own in zip(features, known, strict=True):
+        seen[places[str(feature.channel)]] |= own
+    return ~seen
 
 
 def _lay_out(lacks: list[tuple[int, int, Bools]], channels: int, lengths: Ints) -> Bools:

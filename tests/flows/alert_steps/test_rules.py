@@ -7,6 +7,7 @@ from sklearn.covariance import EllipticEnvelope
 from sklearn.linear_model import LogisticRegression, Ridge
 
 from tests import sensors
+from tests.factoring.anomaly import machine
 from thinwire import UserError, replay, split
 from thinwire.cli.main import main
 from thinwire.flows.alert_steps.rules_file import load_rules
@@ -81,6 +82,21 @@ def test_missing_input_makes_an_alert_unknown_and_names_what_is_quiet(bundles):
         ("all", None, "unknown", 1024, 1200),
         ("quiet_channel", channel, "firing", 1024, 1200),
         ("quiet_site", None, "firing", 1324, 1400),
+    ]
+
+
+@pytest.mark.parametrize("every", [1, 2])
+@pytest.mark.parametrize("needs", [{}, {"needs": "a_noise"}])
+def test_windows_that_lost_rows_have_emptied_do_not_clear_a_detector_s_alert(every, needs):
+    at = pl.int_range(pl.len())
+    rows = machine.changed(machine.rows(), "a_noise", lambda it: it + 3, slice(300, None))
+    rows = rows.filter(~at.is_between(400, 459) | (at % every > 0))
+    rule = {"is": True, "for": "20s", "clear_for": "3s", "unknown_after": "20s", **needs}
+    rules = {"alerts": {"fault": rule}}
+    found = replay(machine.detector(), rows, alerts=rules).alerts.filter(rule="fault")
+    assert found.select("state", pl.col("end").is_null()).rows() == [
+        ("firing", True),
+        ("unknown", False),
     ]
 
 
