@@ -8,9 +8,7 @@ checks against interface counters.
 There are two baselines. One is the default of version 0.1.0: a frame a tick, on its transport. The
 other sends float32 when a channel leaves a deadband, and at the heartbeat, on today's transport.
 Its deadband is the best of several shapes, tuned on the measured rows themselves to our live error.
-It sends only the present tick, so its predictions never become exact. As ours must, it says when
-its readings stop, or the cloud would go on predicting from them. Its bytes without those messages
-are given too.
+It sends only the present tick, so its predictions never become exact.
 
 The data is credited in examples/README.md.
 """
@@ -120,43 +118,33 @@ def _last_sent(values: Any, widths: Any, starts: Any) -> Any:
     return sources
 
 
-def deadband(case: Case, most_error: float) -> tuple[float, float]:
-    """Return the fewest wire bytes a prediction that deadbands need for a live error.
-
-    The second figure leaves out the messages that say that readings have stopped.
-    """
+def deadband(case: Case, most_error: float) -> float:
+    """Return the fewest wire bytes a prediction that deadbands need for a live error."""
     bundle, pipeline = case.always, case.always.pipeline
     earlier = feature_table(pipeline, case.earlier)
     table = feature_table(pipeline, case.later, like=earlier)
     final = bundle.predict(bundle.partials(table.values), table.ticks).prediction
     header = _header_bytes(bundle)
-    hop_s, stops = pipeline.hop_ns / 1e9, int(table.starts.sum())
 
-    def cost(messages: int, values: int) -> float:
-        traffic = steady_traffic(
-            messages,
-            messages * header + 4 * values,
-            len(table) * hop_s,
-            hop_s=hop_s,
-            keepalive_s=case.on_change.pipeline.keepalive_s,
-            on_change=True,
-            tick=int(table.ticks[-1]),
-        )
-        return traffic.wire_bytes(tls=False) / len(table)
-
-    def play(widths: dict[str, float]) -> tuple[float, float, float]:
-        held, wire, without_stops = dict(table.values), 0.0, 0.0
+    def play(widths: dict[str, float]) -> tuple[float, float]:
+        held, wire, hop_s = dict(table.values), 0, pipeline.hop_ns / 1e9
         for device in bundle.devices:
             names = [feature.name for feature in bundle.parts[device].features]
             values = np.stack([table.values[name] for name in names], axis=1)
             sources = _last_sent(values, np.array([widths[it] for it in names]), table.starts)
             held |= {name: table.values[name][sources] for name in names}
             messages = len(np.unique(sources))
-            wire += cost(messages + stops, messages * len(names))
-            without_stops += cost(messages, messages * len(names))
+            wire += steady_traffic(
+                messages,
+                messages * (header + 4 * len(names)),
+                len(table) * hop_s,
+                hop_s=hop_s,
+                keepalive_s=case.on_change.pipeline.keepalive_s,
+                tick=int(table.ticks[-1]),
+            ).wire_bytes(tls=False)
         error = LiveError(bundle.cloud.output)
         error.add(bundle.predict(bundle.partials(held), table.ticks).prediction, final)
-        return wire, without_stops, error.error or 0.0
+        return wire / len(table), error.error or 0.0
 
     def shapes() -> Iterator[dict[str, float]]:
         """Deadbands in step with each channel's deviation, its range, or its usual change."""
@@ -165,7 +153,7 @@ def deadband(case: Case, most_error: float) -> tuple[float, float]:
             for width in _WIDTHS:
                 yield {name: width * own for name, own in sizes.items()}
 
-    return min((wire, bare) for wire, bare, error in map(play, shapes()) if error <= most_error)
+    return min(wire for wire, error in map(play, shapes()) if error <= most_error)
 
 
 def _usual_change(values: Any) -> float:
@@ -182,14 +170,13 @@ def figures() -> Iterator[Figure]:
         wire, released = summary["wire_bytes"], released_wire_bytes(case.always, always.summary)
         both = case.expected.join(ours.predictions, on="time", how="full")
         wrong = both["prediction"].ne_missing(both["prediction_right"]).sum()
-        banded, without_stops = deadband(case, error)
+        banded = deadband(case, error)
         over_deadband.append(banded * count / wire)
         month = sum(link["megabytes_a_month"] for link in summary["links"])
         unit = "wire bytes a prediction"
         yield Figure(f"{name}: version 0.1.0, a frame a tick", released / count, unit)
         yield Figure(f"{name}: a frame a tick", always.summary["wire_bytes"] / count, unit)
         yield Figure(f"{name}: float32 with a deadband", banded, unit)
-        yield Figure(f"{name}: the same, silent about gaps", without_stops, unit)
         yield Figure(f"{name}: on change, with a tolerance", wire / count, unit)
         yield Figure(f"{name}: with TLS", month, "MB a month")
         yield Figure(f"{name}: fewer than version 0.1.0", released / wire, "times", target)
