@@ -210,8 +210,10 @@ class Device:
         """Turn rows into partials, and return those that are due to be sent."""
         framed_runs: list[FramedRun] = []
         for chunks, settled, is_last, eras, then_jumps in features:
+            if then_jumps:  # The end may have been set by the clock on either side of the jump.
+                self.ends = None
             for rows in chunks:
-                framed_runs += self._encode_in(eras, self._own_share(rows, then_jumps))
+                framed_runs += self._encode_in(eras, self._own_share(rows))
             framed_runs += self._stamped(self._framer.settle(settled))
             framed_runs += self._stamped(self._framer.flush()) if is_last else []
         is_heard = self._order.next_tick is not None
@@ -343,7 +345,7 @@ class Device:
                 framed_runs += self._stamped(self._encode(some))
         return framed_runs
 
-    def _own_share(self, rows: Rows, then_jumps: bool) -> Rows:
+    def _own_share(self, rows: Rows) -> Rows:
         """Leave out the ticks that the device of an earlier or later bundle sends."""
         if self.begins is not None and len(rows.ticks):
             step = self._pipeline.features.step_of(int(rows.ticks[0]) + 1)
@@ -352,8 +354,7 @@ class Device:
             rows = rows.take(rows.ticks >= self.begins)
             if len(rows.ticks):
                 self.began, self.begins = self.begins, None
-        # The end may have been set by the clock that follows the jump.
-        return rows if self.ends is None or then_jumps else rows.take(rows.ticks < self.ends)
+        return rows if self.ends is None else rows.take(rows.ticks < self.ends)
 
     def _encode(self, rows: Rows) -> list[FramedRun]:
         if not len(rows.ticks):

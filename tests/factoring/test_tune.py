@@ -34,11 +34,11 @@ def chosen(bundle):
 
 @pytest.fixture(scope="module")
 def tuned():
-    return tune(PIPELINE, ROWS, model="tree", max_loss=0.05, refit=False)
+    return tune(PIPELINE, ROWS, model="tree", max_loss=0.05, holdout="time", refit=False)
 
 
 def test_the_first_trial_is_what_train_gives(tuned):
-    report = train(PIPELINE, ROWS, model="tree", refit=False).cloud.report
+    report = train(PIPELINE, ROWS, model="tree", holdout="time", refit=False).cloud.report
     trained = report["training"]
     untuned = tuned.cloud.report["tuning"]["trials"][0]
     assert untuned["test"]["score"] == trained["test"]

@@ -24,7 +24,7 @@ from thinwire.runtime.store import DiskError, Store
 from thinwire.transport.offers import make_key
 
 SEEDS = 300
-ONCE_FAILED = (3388, 3526)
+ONCE_FAILED = (3388, 3526, 4218)
 """Later seeds that have shown a fault."""
 FAULTS = int(os.environ.get("THINWIRE_SIMULATED_FAULTS", "0"))
 FIRST_SEED = int(os.environ.get("THINWIRE_SIMULATED_SEED", "0"))
@@ -95,4 +95,6 @@ FAULTS_PUT_BACK = {
 def test_the_simulation_catches_a_fault_that_is_put_back(simulate, monkeypatch, fault):
     owner, name, words = FAULTS_PUT_BACK[fault]
     monkeypatch.setattr(owner, name, _nothing)
+    # Only this error is overtaken by the true time within a run.
+    monkeypatch.setattr("tests.simulation.world.CLOCK_ERRORS_S", [30])
     assert any(words in line for seed in range(SEEDS) for line in simulate(seed)[1])

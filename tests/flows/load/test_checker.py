@@ -177,7 +177,7 @@ def test_simulated_readings_cover_each_channels_training_range():
 
 def test_a_recording_too_short_for_a_window_is_refused():
     with pytest.raises(UserError, match="too short"):
-        schedule_of(BUNDLES["windows"](), sensors.rows().slice(1, 3))
+        schedule_of(BUNDLES["windows"](), sensors.rows().slice(3, 3))
 
 
 @pytest.fixture(scope="module")
