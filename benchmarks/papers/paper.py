@@ -174,7 +174,7 @@ def pictures(grid: Grid) -> str:
         change = Axis("Change from float32", show="{:+,.0f}%".format, from_zero=True)
         name = f"links-{batching}-{what.split()[-1]}".replace(" ", "-")
         draw(name, Chart(title, Axis("Readings a second"), change, series))
-        links.append(f"![{title}](papers/{name}.svg)")
+        links.append(f"![{title}]({name}.svg)")
     return "\n".join(links)
 
 
