@@ -9,6 +9,7 @@ import math
 import re
 import textwrap
 from collections.abc import Iterable
+from functools import cache
 from importlib.resources import files
 from string import Template
 from typing import Any
@@ -93,11 +94,19 @@ class Source:
         return _select(read_template(path), self.uses)
 
     def render(self, template: str) -> str:
-        text = self.select(f"c/{template}")
+        text = self.select(_template_paths()[template])
         return Template(text).substitute(self.templates[template])
 
     def files(self) -> dict[str, str]:
         return {name: self.render(name) for name in self.templates} | self.written
+
+
+@cache
+def _template_paths() -> dict[str, str]:
+    """The templates are in folders by their job, and an export has them side by side."""
+    top = files(__package__).joinpath("c")
+    folders = {"c": top} | {f"c/{it.name}": it for it in top.iterdir() if it.is_dir()}
+    return {it.name: f"{path}/{it.name}" for path, own in folders.items() for it in own.iterdir()}
 
 
 def read_template(path: str) -> str:

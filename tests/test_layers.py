@@ -107,9 +107,8 @@ def test_the_cloud_side_takes_nothing_from_edge(job):
 
 def test_a_folder_is_short_enough_to_be_its_own_table_of_contents():
     tops = [*(it for it in LAYERS if it != "cli"), "benchmarks", "docs", "tests"]
-    files = [
-        it for top in tops for it in (ROOT / top).rglob("[!_]*") if it.suffix in (".py", ".md")
-    ]
+    suffixes = (".py", ".md", ".c")
+    files = [it for top in tops for it in (ROOT / top).rglob("[!_]*") if it.suffix in suffixes]
     sizes = Counter(path.parent for path in files)
     assert not {folder: size for folder, size in sizes.items() if size > MOST_FILES}
 

@@ -149,7 +149,7 @@ class World:
                     self.losable(edge, range(self.tick))
                 if self.trust and self._generation:
                     self._mistimed.update(range(self.tick, self.tick + 1 + HANDOVER_TICKS))
-                if error_ns < 0 or edge.clock_error_ns:
+                if error_ns < 0 or edge.clock_error_ns or error_ns in self._bridge_errors:
                     self.misplaced.add(self.tick + error_ns // STEP_NS)
 
     def _round(self, seconds):
