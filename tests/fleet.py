@@ -199,7 +199,7 @@ class Topic:
 
     def __init__(self, reader, partitions):
         self._reader, self._partitions = reader, partitions
-        self._all, self._finals = [], {}
+        self._all, self._finals, self._assumed = [], {}, set()
 
     def all(self):
         for partition in range(self._partitions):
@@ -208,6 +208,8 @@ class Topic:
                 for row in value if isinstance(value, list) else [value]:
                     self._all.append(row)
                     key = (row.get("site"), row.get("time"))
+                    if row.get("assumed"):
+                        self._assumed.add(key)
                     if row.get("revision", 0) >= self._finals.get(key, {}).get("revision", 0):
                         self._finals[key] = row
         return self._all
@@ -221,9 +223,19 @@ class Topic:
         return [row for row in self.finals() if not row["missing"] and not row["assumed"]]
 
     def table(self):
+        """The finals, but for ticks that were assumed and never completed.
+
+        The cloud assumes that a quiet site goes on, even into a gap or past its recording's end.
+        """
+        finals = [
+            row
+            for row in self.finals()
+            if (row["site"], row["time"]) not in self._assumed
+            or not (row["missing"] or row["assumed"])
+        ]
         names = pl.List(pl.String)
         lists = dict.fromkeys(("missing", "assumed", "missing_channels"), names)
-        table = pl.DataFrame(self.finals(), schema_overrides=lists, infer_schema_length=None)
+        table = pl.DataFrame(finals, schema_overrides=lists, infer_schema_length=None)
         time = pl.col("time").str.to_datetime(time_unit="ns", time_zone="UTC")
         return table.with_columns(time).sort("site", "time")
 

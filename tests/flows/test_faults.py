@@ -203,9 +203,7 @@ def test_no_prediction_is_lost_or_changed_whatever_is_killed_stepped_or_upgraded
 
         ticks = work.rows.height
         wait_until(lambda: time.sleep(0.5) or len(it.predictions.complete()) == ticks, 240)
-        # The cloud assumes that a quiet site goes on, and cannot know that its recording has ended.
-        is_recorded = pl.col("time") <= it.replayed["time"].max()
-        final = it.predictions.table().filter(is_recorded | pl.lit(make_work is every_tick))
+        final = it.predictions.table()
         assert_same(final.drop("bundle", "revision"), it.replayed.drop("bundle", "revision"))
         wait_until(lambda: all(job.has_begun() for job in it.jobs.values()), 120)
         it.step_clocks(-HOUR_S)
